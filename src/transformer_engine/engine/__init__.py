@@ -1,0 +1,1 @@
+"""What happens in a step: policies, scaling state, stages and the autograd function."""

@@ -1,0 +1,119 @@
+"""The few CUDA driver calls that load and start a compiled kernel.
+
+Triton's own launcher builds a C extension for each kernel signature. Calling the driver needs
+no C compiler, and takes a fraction of the host time.
+"""
+
+import contextlib
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+
+import torch
+
+CELL = 128  # bytes set aside for each argument: enough for a tensor map
+MAX_ARGUMENTS = 96
+#: The layout of CUlaunchConfig (grid, block, shared memory, stream, no attributes), as one cell.
+CONFIG_FORMAT = "<7I4xQ88x"
+
+_MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
+_L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
+_UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType: a copy only needs the width
+
+
+@functools.cache
+def _cuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int, doing: str) -> None:
+    if status:
+        message = c_char_p()
+        _cuda().cuGetErrorString(status, byref(message))
+        raise RuntimeError(f"CUDA error {status} while {doing}: {(message.value or b'').decode()}")
+
+
+@functools.cache
+def _primary_context(index: int) -> c_void_p:
+    device, context = c_int(), c_void_p()
+    _check(_cuda().cuDeviceGet(byref(device), index), f"opening GPU {index}")
+    _check(_cuda().cuDevicePrimaryCtxRetain(byref(context), device), f"opening GPU {index}")
+    return context
+
+
+@contextlib.contextmanager
+def _under(index: int) -> Iterator[None]:
+    _check(_cuda().cuCtxPushCurrent_v2(_primary_context(index)), f"switching to GPU {index}")
+    try:
+        yield
+    finally:
+        _cuda().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+def load(binary: bytes, name: str, shared_memory: int, index: int) -> c_void_p:
+    """Load one kernel onto a GPU."""
+    module, function, doing = c_void_p(), c_void_p(), f"loading {name}"
+    with _under(index):
+        _check(_cuda().cuModuleLoadData(byref(module), binary), doing)
+        _check(_cuda().cuModuleGetFunction(byref(function), module, name.encode()), doing)
+        _check(_cuda().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE, shared_memory), doing)
+    return function
+
+
+@functools.lru_cache(maxsize=8192)
+def tensor_map(
+    index: int,
+    address: int,
+    shape: tuple[int, int],
+    stride: int,
+    itemsize: int,
+    block: tuple[int, int],
+    swizzle: int,
+) -> bytes:
+    """Describe a matrix to the copy engine. The allocator repeats addresses from step to step."""
+    room = ctypes.create_string_buffer(2 * CELL)
+    aligned = -(-ctypes.addressof(room) // CELL) * CELL
+    with _under(index):
+        status = _cuda().cuTensorMapEncodeTiled(
+            c_void_p(aligned), _UNSIGNED_OF_SIZE[itemsize], 2, c_void_p(address),
+            (c_uint64 * 2)(shape[1], shape[0]), (c_uint64 * 1)(stride * itemsize),
+            (c_uint32 * 2)(block[1], block[0]), (c_uint32 * 2)(1, 1),
+            0, swizzle, _L2_PROMOTION_128B, 0,
+        )  # fmt: skip
+    _check(status, f"describing a matrix of {list(shape)}")
+    return ctypes.string_at(aligned, CELL)
+
+
+class _Scratch(threading.local):
+    """A thread's launch configuration and argument cells, with the addresses of the cells."""
+
+    def __init__(self) -> None:
+        self.cells = (c_uint64 * (CELL // 8 * (MAX_ARGUMENTS + 1)))()
+        first = ctypes.addressof(self.cells) + CELL
+        self.addresses = (c_void_p * MAX_ARGUMENTS)(
+            *range(first, first + CELL * MAX_ARGUMENTS, CELL)
+        )
+        self.has_context = False
+
+
+_scratch = _Scratch()
+
+
+def launch(function: c_void_p, layout: struct.Struct, index: int, *values: object) -> None:
+    """Start `function` on GPU `index`. `values` are the configuration and then the arguments."""
+    scratch = _scratch
+    cells = scratch.cells
+    layout.pack_into(cells, 0, *values)
+    if index != torch._C._cuda_getDevice():
+        with _under(index):
+            status = _cuda().cuLaunchKernelEx(cells, function, scratch.addresses, None)
+    else:
+        if not scratch.has_context:  # PyTorch binds a new thread to its GPU only when it must
+            _check(_cuda().cuCtxSetCurrent(_primary_context(index)), f"switching to GPU {index}")
+            scratch.has_context = True
+        status = _cuda().cuLaunchKernelEx(cells, function, scratch.addresses, None)
+    if status:
+        _check(status, "starting a kernel")

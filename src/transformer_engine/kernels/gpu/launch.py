@@ -1,0 +1,192 @@
+"""The one launcher: compiles a kernel once for each variant, and starts it cheaply.
+
+A kernel's annotations say how each argument is passed, and what picks a variant:
+
+    @kernel
+    @triton.jit
+    def _double(x: Pointer, y: Pointer, n: Size, BLOCK: tl.constexpr) -> None: ...
+
+    _double((blocks,), x, y, n, BLOCK=1024, num_warps=4)
+
+It runs on the device and current stream of its first argument. An empty grid does nothing.
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource, GluonJITFunction
+from triton.experimental.gluon.nvidia import hopper
+from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .. import backend
+from . import driver
+
+Pointer: TypeAlias = tl.tensor  # a tensor or None; varies by dtype and 16-byte alignment
+Scalars: TypeAlias = tl.tensor  # a tensor or None that is read singly; varies by dtype
+Size: TypeAlias = tl.tensor  # int32; varies by whether 16 divides it
+Stride: TypeAlias = tl.tensor  # int64; varies by whether 16 divides it, or it is 1
+Count: TypeAlias = tl.tensor  # int32
+Real: TypeAlias = tl.tensor  # float32
+Tiles: TypeAlias = tl.tensor  # (matrix, tile rows, tile columns) or None, for the copy engine
+
+_OPTIONS = {"num_warps": 4, "num_stages": 3, "maxnreg": None, "enable_fp_fusion": True}
+_ADDRESS = "{0}_at = 0 if {0} is None else {0}.data_ptr()"
+_DTYPE = "None if {0} is None else {0}.dtype"
+_SPARE_POINTERS = 4  # Triton appends addresses of scratch memory, which no kernel here uses
+
+
+class _Kind(NamedTuple):
+    """How the generated launch function treats one annotation; {0} is the argument's name."""
+
+    key: str = ""
+    value: str = "{0}"
+    cells: tuple[str, ...] = ()  # as `struct` codes
+    setup: str = ""
+
+
+_KINDS = {
+    "Pointer": _Kind(_DTYPE + ", not {0}_at & 15", "{0}_at", ("Q",), _ADDRESS),
+    "Scalars": _Kind(_DTYPE, "{0}_at", ("Q",), _ADDRESS),
+    "Size": _Kind("not {0} & 15", cells=("i",)),
+    "Stride": _Kind("1 if {0} == 1 else 0 if {0} & 15 else 16", cells=("q",)),
+    "Count": _Kind(cells=("i",)),
+    "Real": _Kind(cells=("f",)),
+    "Tiles": _Kind(
+        "{0} and ({0}[0].dtype, {0}[1], {0}[2])",
+        "*_describe({0}, _it.maps.get('{0}'), _index)",
+        ("128s", "i", "i", "q", "q"),
+    ),
+    "constexpr": _Kind("{0}", ""),
+}
+_SCALAR_TYPES = {"Size": "i32", "Stride": "i64", "Count": "i32", "Real": "fp32"}
+
+
+class _Variant(NamedTuple):
+    function: Any
+    layout: struct.Struct
+    passed: Callable[..., Any]  # drops the values that the compiler folded in
+    threads: int
+    shared_memory: int
+    maps: dict[str, tuple[tuple[int, int], int]]  # the copied block and swizzle of each Tiles
+
+
+def _describe(tiles: Any, form: Any, index: int) -> tuple[Any, ...]:
+    if tiles is None:
+        return b"", 0, 0, 0, 0
+    matrix = tiles[0]
+    shape, stride = matrix.shape, matrix.stride(0)
+    described = driver.tensor_map(index, matrix.data_ptr(), shape, stride, matrix.itemsize, *form)
+    return described, shape[0], shape[1], stride, 1
+
+
+class Kernel:
+    """A Triton or Gluon function, with its compiled variants."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        parameters = inspect.signature(function.fn).parameters.values()
+        self.kinds = {p.name: p.annotation.rpartition(".")[2] for p in parameters}
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self.defaults |= _OPTIONS
+
+    def launcher(self) -> Callable[..., None]:
+        """Write the launch function out for this signature: a loop would take twice the time."""
+        kinds = [(name, _KINDS[kind]) for name, kind in self.kinds.items()]
+        names = [*self.kinds, *_OPTIONS]
+        signature = ", ".join(f"{n}=_defaults['{n}']" if n in self.defaults else n for n in names)
+        arguments = "{" + ", ".join(f"'{n}': {n}" for n in names) + "}"
+        first = names[0] + ("[0]" if self.kinds[names[0]] == "Tiles" else "")
+        key = ", ".join(["_index", *(k.key.format(n) for n, k in kinds if k.key), *_OPTIONS])
+        values = "".join(k.value.format(n) + ", " for n, k in kinds if k.value)
+        lines = [
+            f"def start(_grid, {signature}):",
+            "if 0 in _grid: return",
+            f"_index = {first}.get_device()",
+            f"if _index < 0: return _kernel.interpret(_grid, {arguments})",
+            *(k.setup.format(n) for n, k in kinds if k.setup),
+            f"_key = ({key})",
+            "_it = _variants.get(_key)",
+            f"if _it is None: _it = _variants[_key] = _kernel.load({arguments}, {first})",
+            "_launch(_it.function, _it.layout, _index, *(*_grid, 1, 1)[:3], _it.threads, 1, 1,"
+            f" _it.shared_memory, _C._cuda_getCurrentRawStream(_index), *_it.passed(({values})))",
+        ]
+        scope: dict[str, Any] = dict(_kernel=self, _defaults=self.defaults, _variants={})
+        scope |= dict(_launch=driver.launch, _describe=_describe, _C=torch._C)
+        exec(compile("\n    ".join(lines), f"<{self.function.fn.__name__}>", "exec"), scope)
+        return scope["start"]
+
+    def compile(self, arguments: dict[str, Any], arch: int) -> Any:
+        """Build the variant that `arguments` select. This needs no GPU."""
+        signature, constants, attributes = {}, {}, {}
+        for position, (name, kind) in enumerate(self.kinds.items()):
+            value = arguments[name]
+            if kind == "constexpr" or value is None or (kind == "Stride" and value == 1):
+                signature[name], constants[name] = "constexpr", value
+                continue
+            if kind == "Tiles":
+                value = self._descriptor(*value)
+            signature[name] = _SCALAR_TYPES.get(kind) or mangle_type(value)
+            if kind in ("Pointer", "Size", "Stride"):
+                number = value.data_ptr() if kind == "Pointer" else value
+                attributes[position,] = [] if number % 16 else [["tt.divisibility", 16]]
+        source = GluonASTSource if isinstance(self.function, GluonJITFunction) else ASTSource
+        return triton.compile(
+            source(self.function, signature, constants, attributes),
+            target=GPUTarget("cuda", arch, 32),
+            options={name: arguments[name] for name in _OPTIONS},
+        )
+
+    def load(self, arguments: dict[str, Any], first: torch.Tensor) -> _Variant:
+        chip = backend.chip_of(first)
+        assert chip is not None
+        compiled = self.compile(arguments, chip.arch)
+        facts = compiled.metadata
+        assert not facts.global_scratch_size, "make tensor descriptors on the host, as Tiles"
+        function = driver.load(compiled.kernel, facts.name, facts.shared, first.get_device())
+
+        cells = [(name, code) for name, kind in self.kinds.items() for code in _KINDS[kind].cells]
+        is_passed = {name: kind != "constexpr" for name, kind in compiled.src.signature.items()}
+        passed = [i for i, (name, _) in enumerate(cells) if is_passed[name]]
+        assert 1 < len(passed) <= driver.MAX_ARGUMENTS - _SPARE_POINTERS
+        codes = [cells[i][1] for i in passed]
+        layout = "".join(f"{code}{driver.CELL - struct.calcsize(code)}x" for code in codes)
+        layout = f"{driver.CONFIG_FORMAT}{layout}{_SPARE_POINTERS * driver.CELL}x"
+        tiled = [name for name, kind in self.kinds.items() if kind == "Tiles" and is_passed[name]]
+        maps = {
+            name: (tuple(form["block_size"]), form["swizzle"])
+            for name, form in zip(tiled, facts.tensordesc_meta or (), strict=True)
+        }
+        threads, pick = 32 * facts.num_warps, operator.itemgetter(*passed)
+        return _Variant(function, struct.Struct(layout), pick, threads, facts.shared, maps)
+
+    def interpret(self, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+        """Run on CPU tensors, as Triton can under TRITON_INTERPRET=1."""
+        values = {name: arguments[name] for name in self.kinds}
+        for name, kind in self.kinds.items():
+            if kind == "Tiles" and values[name] is not None:
+                values[name] = self._descriptor(*values[name])
+        self.function[grid](**values)
+
+    def _descriptor(self, matrix: torch.Tensor, *tile: int) -> Any:
+        if not isinstance(self.function, GluonJITFunction):
+            return TensorDescriptor.from_tensor(matrix, list(tile))
+        element = tl.str_to_ty(mangle_type(matrix)[1:], None)
+        layout = gl.NVMMASharedLayout.get_default_for(list(tile), element)
+        return hopper.TensorDescriptor.from_tensor(matrix, list(tile), layout)
+
+
+def kernel(function: Any) -> Callable[..., None]:
+    """Turn a `triton.jit` function into one that takes its grid first, and launches it."""
+    return Kernel(function).launcher()

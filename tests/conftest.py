@@ -1,0 +1,53 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from support import DEVICE, simulate
+
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+torch.set_num_threads(1)
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=8,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if DEVICE == "cpu" and item.get_closest_marker("gpu"):
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def triton_path():
+    """Tensors on DEVICE take the Triton kernels: natively on a GPU, else in the interpreter."""
+    if DEVICE == "cuda":
+        yield
+        return
+    pytest.importorskip("triton")
+    with simulate.interpreted():
+        yield
+
+
+@pytest.fixture(params=["reference", "triton"])
+def either_path(request):
+    """Run a test on the PyTorch references, and again on the Triton kernels."""
+    if request.param == "triton":
+        request.getfixturevalue("triton_path")
+        yield
+    else:
+        with simulate.reference():
+            yield

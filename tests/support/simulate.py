@@ -1,0 +1,90 @@
+"""Two ways to exercise the Triton kernels with no GPU: interpret them, or only compile them."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import numpy as np
+import torch
+
+from transformer_engine.kernels import backend
+
+#: Few processors, so that persistent kernels loop at small sizes.
+CHIPS = {
+    80: backend.Chip(80, 3, 166912),
+    89: backend.Chip(89, 3, 101376),
+    90: backend.Chip(90, 3, 232448),
+    100: backend.Chip(100, 3, 232448),
+    120: backend.Chip(120, 3, 101376),
+}
+
+
+@functools.cache
+def _mend_interpreter():
+    """The interpreter rounds FP8 and bf16 wrongly, and multiplies bf16 bits as integers."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    dtypes = {
+        tl.float8e4nv: torch.float8_e4m3fn,
+        tl.float8e5: torch.float8_e5m2,
+        tl.bfloat16: torch.bfloat16,
+        tl.float16: torch.float16,
+        tl.float32: torch.float32,
+    }
+    bits = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
+
+    def convert(data, source, target, rounding=None):
+        source, target = dtypes[source], dtypes[target]
+        values = torch.from_numpy(np.array(data)).view(source).float()
+        if target.itemsize == 1:
+            values = values.clamp(-torch.finfo(target).max, torch.finfo(target).max)
+        return values.to(target).view(bits[target.itemsize]).numpy()
+
+    def dot(self, a, b, d, *_):
+        a, b = (convert(t.data, t.dtype.scalar, tl.float32).view(np.float32) for t in (a, b))
+        return interpreter.TensorHandle(a @ b + d.data, d.dtype.scalar)
+
+    interpreter._convert_float = convert
+    interpreter.InterpreterBuilder.create_dot = dot
+
+
+@contextlib.contextmanager
+def interpreted():
+    """Run the Triton kernels on CPU tensors. Needs TRITON_INTERPRET=1 before Triton's import."""
+    _mend_interpreter()
+    with mock.patch.object(backend, "simulated", CHIPS[90]), np.errstate(all="ignore"):
+        yield
+
+
+@contextlib.contextmanager
+def compiled_only(arch):
+    """Compile each kernel that CPU tensors reach, and run none. Needs TRITON_INTERPRET unset.
+
+    Yields the list of what was compiled.
+    """
+    from transformer_engine.kernels.gpu.launch import Kernel
+
+    built = []
+
+    def build(kernel, grid, arguments):
+        compiled = kernel.compile(arguments, arch)
+        assert compiled.metadata.shared <= CHIPS[arch].shared_memory, compiled.name
+        built.append(compiled)
+
+    with (
+        mock.patch.object(backend, "simulated", CHIPS[arch]),
+        mock.patch.object(Kernel, "interpret", build),
+    ):
+        yield built
+
+
+@contextlib.contextmanager
+def reference():
+    """Send every tensor through the PyTorch references, on a GPU too."""
+    too_old = backend.Chip(0, 0, 0)
+    with (
+        mock.patch.object(backend, "simulated", None),
+        mock.patch.object(backend, "_describe", lambda index: too_old),
+    ):
+        yield
