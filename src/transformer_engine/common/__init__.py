@@ -1,1 +1,5 @@
 """Framework-independent definitions."""
+
+from . import recipe
+
+__all__ = ["recipe"]
