@@ -73,7 +73,7 @@ def test_operands_options_count_in_comparisons():
 @pytest.mark.parametrize("kind", [DelayedScaling, MXFP8BlockScaling])
 def test_clients_keywords(kind):
     old = dict(interval=1, override_linear_precision=[False] * 3)
-    assert kind(**old, params_dtype=torch.bfloat16, device=0, backend="TE") == kind()
+    assert kind(**old, params_dtype=torch.bfloat16, device=0) == kind()
     with pytest.raises(TypeError, match="margn"):
         kind(margn=1)
 

@@ -67,8 +67,8 @@ class Recipe:
     """The base of all recipes. They are mutable, and compare by value.
 
     The keywords are those that clients pass to every recipe. `interval` and
-    `override_linear_precision` work only at their defaults. `params_dtype` and `device` (from
-    Megatron) and `backend` (from accelerate) describe the client, and are dropped.
+    `override_linear_precision` work only at their defaults. `params_dtype` and `device`, which
+    Megatron passes, say nothing about a recipe and are dropped.
     """
 
     _: KW_ONLY
@@ -77,7 +77,6 @@ class Recipe:
     override_linear_precision: InitVar[tuple[bool, bool, bool] | None] = (False, False, False)
     params_dtype: InitVar[Any] = None
     device: InitVar[Any] = None
-    backend: InitVar[Any] = None
 
     # For the recipes that do not take these as arguments.
     fp8_format = Format.HYBRID
@@ -87,7 +86,7 @@ class Recipe:
     fp8_gemm_dgrad = _SPLIT
     fp8_gemm_wgrad = _SPLIT
 
-    def __post_init__(self, interval: int = 1, override: Any = None, *_: Any) -> None:
+    def __post_init__(self, interval: int, override: Any, *_: Any) -> None:
         if interval != 1:
             raise NotImplementedError(f"interval={interval!r}: scales are updated at every step")
         if override and (override is True or any(override)):

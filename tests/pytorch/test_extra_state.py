@@ -1,0 +1,192 @@
+import io
+import pickle
+import pickletools
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support import DEVICE
+from transformer_engine.common import recipe as recipes
+from transformer_engine.common.recipe import DelayedScaling, Format, QParams
+from transformer_engine.pytorch.extra_state import Scales, read, write
+
+NVIDIAS = (Path(__file__).parents[1] / "data/nvidia_2.21_delayed_extra_state.bin").read_bytes()
+KEY = "fc._extra_state"
+
+
+def random_scales(length, n=1):
+    shapes = [(3 * n,), (length, 3 * n), (2 * n,), (length, 2 * n)]
+    return Scales(*(torch.rand(shape) + 0.5 for shape in shapes))
+
+
+def as_tensor(data):
+    return torch.tensor(list(data), dtype=torch.uint8)
+
+
+def pickled(**changes):
+    state = dict(recipe=DelayedScaling(amax_history_len=4), **random_scales(4)._asdict())
+    return as_tensor(pickle.dumps(state | changes))
+
+
+def unpickled(state):
+    return pickle.loads(state.numpy().tobytes())
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(tuple(actual), tuple(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("length", "n"), [(1, 1), (1024, 1), (1024, 64), (2000, 2)])
+def test_scales_round_trip_at_a_fixed_size(length, n):
+    recipe, scales = DelayedScaling(3, Format.E4M3, length), random_scales(length, n)
+    scales.amax_history_bwd[0, 0] = torch.inf
+    state = write(recipe, Scales(*(t.to(DEVICE) for t in scales)), n)
+    assert (len(state) == len(write(None, None, n))) == (length <= 1024)
+    loaded = read(state.to(DEVICE), KEY, n)
+    assert loaded[0] == recipe
+    assert_same(loaded[1], scales)
+    assert torch.equal(write(*loaded, n), state)
+    plain = unpickled(state)
+    assert plain["recipe"] == recipe and plain["extra_fp8_variables"]["num_gemms"] == n
+    assert_same([plain[name] for name in Scales._fields], scales)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        None,
+        recipes.Float8CurrentScaling(True),
+        recipes.Float8BlockScaling(w_block_scaling_dim=1),
+        recipes.MXFP8BlockScaling(fp8_format=Format.HYBRID),
+        recipes.NVFP4BlockScaling(disable_rht=True),
+    ],
+)
+def test_stateless_recipes(recipe):
+    if recipe and recipe.float8_current_scaling():
+        recipe.fp8_quant_fwd_inp = QParams(amax_epsilon=0.5)
+    state = write(recipe, None, 1)
+    assert read(state, KEY, 1) == (recipe, None)
+    assert state.shape == write(DelayedScaling(), None, 1).shape
+    assert (unpickled(state) or {}).get("recipe") == recipe
+
+
+def test_subclasses_and_callables_are_not_written():
+    class Mine(DelayedScaling):
+        pass
+
+    state = write(Mine(margin=2, amax_compute_algo=lambda history: history[0]), None, 1)
+    assert unpickled(state)["recipe"] == DelayedScaling(margin=2)
+    assert torch.equal(read(state, KEY, 1)[1].scale_fwd, torch.ones(3))
+    custom = write(recipes.CustomRecipe(lambda role: None), None, 1)
+    assert unpickled(custom)["recipe"] is None and read(custom, KEY, 1) == (None, None)
+    words = {word for _, word, _ in pickletools.genops(state.numpy().tobytes())}
+    assert not words & {"builtins", "copyreg"}
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float16, torch.float32])
+def test_nvidias_bytes(dtype):
+    recipe, scales = read(as_tensor(NVIDIAS).to(dtype), KEY, 1)
+    assert recipe == DelayedScaling(amax_history_len=4)
+    assert_same(scales, [pickle.loads(NVIDIAS)[name] for name in Scales._fields])
+
+
+@pytest.mark.parametrize("state", [None, torch.empty(0), as_tensor(pickle.dumps(None))])
+def test_no_state(state):
+    assert read(state, KEY, 1) == (None, None)
+
+
+def test_megatrons_subclass_with_cuda_tensors_and_unbuilt_options():
+    recipe, scales = DelayedScaling(amax_history_len=4), random_scales(4, 3)
+    recipe.fp8_dpa = True
+    state = dict(recipe=recipe, extra_fp8_variables={"local_recipes": [recipe]})
+    data = pickle.dumps(state | scales._asdict(), 3)
+    ours = b"transformer_engine.common.recipe\nDelayedScaling"
+    data = data.replace(ours, b"megatron.core.extensions.transformer_engine\nTEDelayedScaling")
+    data = data.replace(b"X\x03\x00\x00\x00cpuq\x03", b"\x8c\x06cuda:0q\x03")
+    assert b"megatron" in data and b"cuda:0" in data
+    loaded = read(as_tensor(data), KEY, 3)
+    assert loaded[0] == DelayedScaling(amax_history_len=4)
+    assert_same(loaded[1], scales)
+
+
+def test_bytes_io_of_version_1():
+    scales, stream = random_scales(5), io.BytesIO()
+    torch.save(scales._asdict() | {"extra_fp8_variables": {"fp8_max_bwd": 448}}, stream)
+    recipe, loaded = read(stream, KEY, 1)
+    assert recipe == DelayedScaling(0, Format.E4M3, 5)
+    assert_same(loaded, scales)
+
+
+def test_ops_save_only_their_own_slots():
+    recipe, scales = DelayedScaling(amax_history_len=4), random_scales(4)
+    forward = dict(scale_fwd=scales[0][:2], amax_history_fwd=scales[1][:, :2], recipe=recipe)
+    backward = dict(scale_bwd=scales[2][:1], amax_history_bwd=scales[3][:, :1], recipe=recipe)
+    _, loaded = read(as_tensor(pickle.dumps(dict(forward=forward, backward=backward))), KEY, 1)
+    for tensor, unused in zip(scales, (1, 0, 1, 0)):
+        tensor[..., -1] = unused
+    assert_same(loaded, scales)
+
+
+@pytest.mark.parametrize(
+    ("state", "reason"),
+    [
+        (pickled(scale_fwd=torch.ones(6)), "shape"),
+        (pickled(amax_history_bwd=torch.ones(5, 2)), "shape"),
+        (pickled(scale_fwd=torch.ones(3).double()), "DoubleStorage"),
+        (pickled(scale_bwd=torch.zeros(2)), "positive"),
+        (pickled(scale_bwd=torch.full([2], torch.nan)), "finite"),
+        (pickled(amax_history_fwd=-torch.ones(4, 3)), "negative"),
+        (pickled(amax_history_fwd=torch.ones(3).expand(4, 3)), "storage"),
+        (pickled(recipe="delayed"), "recipe"),
+        (as_tensor(NVIDIAS[:900]), ""),
+        (as_tensor(NVIDIAS) / 3, "not bytes"),
+        (io.BytesIO(b"text"), ""),
+        ("text", "str"),
+    ],
+)
+def test_damage_is_refused(state, reason):
+    with pytest.raises(ValueError, match=f"{KEY}.*{reason}"):
+        read(state, KEY, 1)
+
+
+@settings(max_examples=100)
+@given(st.integers(0, len(NVIDIAS) - 1), st.integers(0, 255))
+def test_a_changed_byte_is_refused_or_harmless(index, value):
+    state = as_tensor(NVIDIAS)
+    state[index] = value
+    try:
+        _, scales = read(state, KEY, 1)
+    except ValueError as error:
+        assert KEY in str(error)
+    else:
+        assert scales is None or scales.amax_history_fwd.shape == (4, 3)
+
+
+class Call:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+def test_nothing_is_run(tmp_path):
+    touch, saved = Call(open, str(tmp_path / "ran"), "w"), io.BytesIO()
+    torch.save(touch, saved)
+    nested = Call(torch.storage._load_from_bytes, pickle.dumps(touch))
+    for state in (pickled(extra=touch), pickled(extra=nested), saved):
+        with pytest.raises(ValueError, match=KEY):
+            read(state, KEY, 1)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("target", [DelayedScaling, Format.HYBRID])
+def test_nothing_is_altered(target):
+    attributes = pickle.dumps((None, {"marked": 1}), 2)[2:-1]
+    data = pickle.dumps(target, 2)[:-1] + attributes + pickle.BUILD + pickle.STOP
+    with pytest.raises(ValueError, match=KEY):
+        read(as_tensor(data), KEY, 1)
+    assert not hasattr(target, "marked")
