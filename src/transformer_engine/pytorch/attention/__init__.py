@@ -1,0 +1,6 @@
+"""Attention, its key-value cache, and rotary position embeddings."""
+
+from .dot_product_attention import DotProductAttention
+from .inference import InferenceParams
+
+__all__ = ["DotProductAttention", "InferenceParams"]
