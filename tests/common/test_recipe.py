@@ -54,6 +54,9 @@ def test_arguments_set_the_operands_options():
     assert Float8CurrentScaling(True).fp8_quant_bwd_grad == QParams(power_2_scale=True)
     assert Float8BlockScaling().fp8_quant_fwd_inp.power_2_scale
     assert not Float8BlockScaling(use_f32_scales=True).fp8_quant_fwd_weight.power_2_scale
+    recipe = Float8CurrentScaling(fp8_gemm_wgrad=MMParams(False))
+    assert recipe.fp8_gemm_fprop == recipe.fp8_gemm_wgrad == MMParams(False)
+    assert recipe.fp8_gemm_dgrad == MMParams(True)
     recipe = NVFP4BlockScaling(disable_rht=True)
     assert recipe.fp4_quant_fwd_inp == QParams()
     assert recipe.fp4_quant_fwd_weight == QParams(fp4_2d_quantization=True)
@@ -107,3 +110,11 @@ def test_refusals_name_the_argument_and_value(kind, name, value, error):
     with pytest.raises(error) as caught:
         kind(**{name: value})
     assert name in str(caught.value) and repr(value) in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", PREDICATES)
+def test_built_inside_compiled_code(kind):
+    def scale(x):
+        return x * kind(fp8_format=Format.E4M3).fp8_format.value.max_bwd
+
+    assert torch.compile(scale, fullgraph=True, backend="eager")(torch.ones(())) == 448

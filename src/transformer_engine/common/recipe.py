@@ -47,6 +47,7 @@ class QParams:
 
 
 _FAST, _SPLIT = MMParams(False), MMParams(True)
+_USUAL: Any = None  # torch.compile cannot trace a constructor with an MMParams for a default
 _PLAIN, _POWER_OF_2 = QParams(), QParams(power_2_scale=True)
 _GEMMS = ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad")
 _FP8_OPERANDS = ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad")
@@ -194,27 +195,34 @@ class DelayedScaling(Recipe):
         self._require("scaling_factor_compute_algo", rule is None or callable(rule), "a callable")
 
 
+def _fill_in(recipe: Any, options: QParams, fprop: MMParams) -> None:
+    recipe.fp8_quant_fwd_inp = recipe.fp8_quant_fwd_weight = recipe.fp8_quant_bwd_grad = options
+    for name, usual in zip(_GEMMS, (fprop, _SPLIT, _SPLIT)):
+        if getattr(recipe, name) is _USUAL:
+            setattr(recipe, name, usual)
+
+
 @dataclass
 class Float8CurrentScaling(Recipe):
     """One FP8 scale for each tensor, from its own largest magnitude.
 
-    `use_power_2_scales` sets the first value of the `fp8_quant_*` attributes.
+    `use_power_2_scales` sets the first value of the `fp8_quant_*` attributes. By default the
+    accumulator is fast in the forward GEMM, and split in the others.
     """
 
     use_power_2_scales: bool = _is_set("NVTE_FP8_CURRENT_SCALING_POWER_2_SCALES")
     fp8_format: Format = Format.HYBRID
-    fp8_gemm_fprop: MMParams = _FAST
-    fp8_gemm_dgrad: MMParams = _SPLIT
-    fp8_gemm_wgrad: MMParams = _SPLIT
+    fp8_gemm_fprop: MMParams = _USUAL
+    fp8_gemm_dgrad: MMParams = _USUAL
+    fp8_gemm_wgrad: MMParams = _USUAL
     fp8_dpa: bool = False
     fp8_mha: bool = False
-    fp8_quant_fwd_inp: QParams = field(default=_PLAIN, init=False)
-    fp8_quant_fwd_weight: QParams = field(default=_PLAIN, init=False)
-    fp8_quant_bwd_grad: QParams = field(default=_PLAIN, init=False)
+    fp8_quant_fwd_inp: QParams = field(init=False)
+    fp8_quant_fwd_weight: QParams = field(init=False)
+    fp8_quant_bwd_grad: QParams = field(init=False)
 
     def _derive(self) -> None:
-        options = _POWER_OF_2 if self.use_power_2_scales else _PLAIN
-        self.fp8_quant_fwd_inp = self.fp8_quant_fwd_weight = self.fp8_quant_bwd_grad = options
+        _fill_in(self, _POWER_OF_2 if self.use_power_2_scales else _PLAIN, _FAST)
 
     def validate(self) -> None:
         super().validate()
@@ -234,18 +242,17 @@ class Float8BlockScaling(Recipe):
     x_block_scaling_dim: int = 1
     w_block_scaling_dim: int = 2
     grad_block_scaling_dim: int = 1
-    fp8_gemm_fprop: MMParams = _SPLIT
-    fp8_gemm_dgrad: MMParams = _SPLIT
-    fp8_gemm_wgrad: MMParams = _SPLIT
+    fp8_gemm_fprop: MMParams = _USUAL
+    fp8_gemm_dgrad: MMParams = _USUAL
+    fp8_gemm_wgrad: MMParams = _USUAL
     fp8_dpa: bool = False
     fp8_mha: bool = False
-    fp8_quant_fwd_inp: QParams = field(default=_POWER_OF_2, init=False)
-    fp8_quant_fwd_weight: QParams = field(default=_POWER_OF_2, init=False)
-    fp8_quant_bwd_grad: QParams = field(default=_POWER_OF_2, init=False)
+    fp8_quant_fwd_inp: QParams = field(init=False)
+    fp8_quant_fwd_weight: QParams = field(init=False)
+    fp8_quant_bwd_grad: QParams = field(init=False)
 
     def _derive(self) -> None:
-        options = _PLAIN if self.use_f32_scales else _POWER_OF_2
-        self.fp8_quant_fwd_inp = self.fp8_quant_fwd_weight = self.fp8_quant_bwd_grad = options
+        _fill_in(self, _PLAIN if self.use_f32_scales else _POWER_OF_2, _SPLIT)
 
     def validate(self) -> None:
         super().validate()
@@ -294,9 +301,9 @@ class NVFP4BlockScaling(Recipe):
     _: KW_ONLY
     row_scaled_activation: bool = _is_set("NVTE_NVFP4_ROW_SCALED_ACTIVATION")
     nvfp4_4over6: str = os.getenv("NVTE_NVFP4_4OVER6", "none")
-    fp4_quant_fwd_inp: QParams = field(default=_PLAIN, init=False)
-    fp4_quant_fwd_weight: QParams = field(default=_PLAIN, init=False)
-    fp4_quant_bwd_grad: QParams = field(default=_PLAIN, init=False)
+    fp4_quant_fwd_inp: QParams = field(init=False)
+    fp4_quant_fwd_weight: QParams = field(init=False)
+    fp4_quant_bwd_grad: QParams = field(init=False)
 
     fp8_gemm_fprop = _SPLIT
 
