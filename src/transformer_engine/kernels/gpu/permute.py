@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -40,7 +43,6 @@ def _spread(
     row_stride: Stride,
     column_stride: Stride,
     width: Size,
-    tokens: Count,
     slots: Count,
     length: Count,
     SLOTS: tl.constexpr,
@@ -64,6 +66,7 @@ def _spread(
         used &= tl.program_id(1) == 0
         tl.store(out_probs + rows, tl.load(probs + first + tl.arange(0, SLOTS), used), used)
 
+    tokens = tl.num_programs(0)
     spare = tl.maximum(tl.load(row_map + first + (tokens - token) * slots), 0) + token
     while spare < length:
         tl.store(out + spare * width + columns, 0.0, inside)
@@ -147,7 +150,8 @@ def _lanes(row_map: Tensor) -> int:
     return max(next_power_of_2(row_map.shape[1]), 32)
 
 
-def spread(
+def _move(
+    start: Callable[..., None],
     x: Tensor,
     row_map: Tensor,
     weights: Tensor | None,
@@ -155,26 +159,13 @@ def spread(
     out: Tensor,
     out_probs: Tensor | None = None,
 ) -> None:
-    tokens, width = x.shape
+    width, length = x.shape[1], (out if start is _spread else x).shape[0]
+    grid = row_map.shape[0] - 1, ceil_div(width, _BLOCK)
     pointers = x, out, *_dense(row_map, weights, probs), out_probs
-    sizes = width, tokens, row_map.shape[1], out.shape[0]
-    grid = tokens, ceil_div(width, _BLOCK)
-    _spread(grid, *pointers, *x.stride(), *sizes, _lanes(row_map), _BLOCK)
+    start(grid, *pointers, *x.stride(), width, row_map.shape[1], length, _lanes(row_map), _BLOCK)
 
 
-def combine(
-    x: Tensor,
-    row_map: Tensor,
-    weights: Tensor | None,
-    probs: Tensor | None,
-    out: Tensor,
-    out_probs: Tensor | None = None,
-) -> None:
-    tokens, width = out.shape
-    pointers = x, out, *_dense(row_map, weights, probs), out_probs
-    sizes = width, row_map.shape[1], x.shape[0]
-    grid = tokens, ceil_div(width, _BLOCK)
-    _combine(grid, *pointers, *x.stride(), *sizes, _lanes(row_map), _BLOCK)
+spread, combine = functools.partial(_move, _spread), functools.partial(_move, _combine)
 
 
 def dots(tokens: Tensor, x: Tensor, row_map: Tensor, out: Tensor) -> None:
