@@ -79,7 +79,7 @@ class _Problem:
             (k, v), spans = _unpage([k, v], extras, rule)
         queries, keys = q.shape[2], k.shape[2]
         if spans is None:
-            spans = torch.zeros(1, 5, dtype=torch.int32, device=q.device)
+            spans = torch.zeros(len(q), 5, dtype=torch.int32, device=q.device)
             spans[:, 1].fill_(queries)
             spans[:, 3].fill_(keys)
         self.i, self.j = (
@@ -162,14 +162,18 @@ def forward(
     problem, out = _Problem(q, k, v, extras, rule), heads_first(out, rule)
     for rows, keys in problem.chunks():
         z, _ = problem.logits(rows, keys)
+        largest = z.amax(-1).clamp_(min=NO_LOGIT)
         if peak is not None:
-            peak[:, :, rows] = z.amax(-1).clamp_(min=NO_LOGIT)
-        total = z.logsumexp(-1).clamp_(min=NO_LOGIT)
-        if extras.sinks is not None:
-            total = torch.logaddexp(total, extras.sinks[:, None])
-        lse[:, :, rows] = total
-        weights = problem.dropped(z.sub_(total[..., None]).exp_(), rows, keys)
-        out[:, :, rows] = problem.times(weights, problem.v[:, :, keys])
+            peak[:, :, rows] = largest
+        sinks = (
+            torch.full_like(largest, NO_LOGIT) if extras.sinks is None else extras.sinks[:, None]
+        )
+        largest = torch.maximum(largest, sinks)
+        weights = z.sub_(largest[..., None]).exp_()
+        total = weights.sum(-1) + (sinks - largest).exp_()
+        lse[:, :, rows] = largest + total.log()
+        values = problem.times(problem.dropped(weights, rows, keys), problem.v[:, :, keys])
+        out[:, :, rows] = values / total[..., None]
 
 
 def backward(

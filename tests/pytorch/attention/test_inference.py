@@ -1,0 +1,119 @@
+"""Decoding from the cache gives what one pass over the whole sequence does."""
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from support import DEVICE, relative_error
+from support.attention import leaves, one_sequence
+from transformer_engine.pytorch.attention import DotProductAttention, InferenceParams
+
+#: Sequences join, finish, pause, change places, and reuse a name.
+STEPS = [
+    {"a": 5, "b": 18},
+    {"a": 1, "b": 1, "c": 3},
+    {"b": 1, "c": 0, "a": 2},
+    {"c": 1, "d": 9},
+    {"c": 1, "d": 1, "a": 2},
+]
+
+
+def decode(attention, cache, layout, steps=STEPS, **definition):
+    whole = {
+        name: leaves((24, 2, 16), (24, 1, 16), (24, 1, 32), dtype=torch.float16) for name in "abcd"
+    }
+    done = {}
+    for step in steps:
+        cache.pre_step(step)
+        past = [done.get(name, 0) for name in step]
+        assert cache.get_seqlens_pre_step().tolist() == past
+        done = {name: before + step[name] for name, before in zip(step, past)}
+        new = [[whole[name][n][a : done[name]] for name, a in zip(step, past)] for n in range(3)]
+        if layout == "thd":
+            rows = attention(*map(torch.cat, new), inference_params=cache).split([*step.values()])
+        else:
+            out = attention(
+                *(pad_sequence(t, layout == "bshd", torch.nan) for t in new), inference_params=cache
+            )
+            rows = [row[:n] for row, n in zip(out.unbind(layout.index("b")), step.values())]
+        for name, before, row in zip(step, past, rows):
+            expected = one_sequence(*whole[name], **{"window": (-1, 0), **definition})[0]
+            assert relative_error(row, expected[before : done[name]]) < 2e-3
+
+
+def module(layout, **options):
+    return DotProductAttention(2, (16, 32), 1, 0, layout, "padding_causal", **options)
+
+
+@pytest.mark.parametrize(
+    "paging", [{}, dict(is_paged=True, page_size=4, total_num_pages=8)], ids=["rows", "pages"]
+)
+@pytest.mark.parametrize("layout", ["bshd", "sbhd", "thd"])
+def test_decoding(either_path, layout, paging):
+    decode(module(layout), InferenceParams(3, 24, qkv_format=layout, **paging), layout)
+
+
+def test_reset_and_a_window_with_sinks(either_path):
+    attention, cache = (
+        module("bshd", window_size=(3, 0), softmax_type="off-by-one"),
+        InferenceParams(3, 24),
+    )
+    for mode in (torch.inference_mode, torch.no_grad):
+        with mode():
+            decode(attention, cache, "bshd", window=(3, 0), sinks=torch.zeros(2, device=DEVICE))
+        cache.reset()
+
+
+def test_decoding_compiles():
+    torch.compiler.reset()
+    cache = InferenceParams(3, 24, 1, 16, torch.float16, 32)
+    cache.allocate_memory(1)
+    attention = torch.compile(module("bshd"), fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        decode(attention, cache, "bshd", [{"a": 5, "b": 7}] + [{"a": 1, "b": 1}] * 12)
+
+
+def test_step_returns_each_layer_in_batch_order(either_path):
+    cache, (k, v) = InferenceParams(3, 8, 2, 4, torch.float32), leaves((6, 2, 4), (6, 2, 4))
+    for step, tokens in (({7: 2, 8: 3}, slice(5)), ({8: 1}, slice(5, 6))):
+        cache.pre_step(step)
+        cache.step(2, -k[tokens], -v[tokens], "thd")
+        keys, values, cu_q, cu_kv, *rest = cache.step(1, k[tokens], v[tokens], "thd")
+    assert torch.equal(keys[0, :4], k[2:]) and torch.equal(values[0, :4], v[2:])
+    assert torch.equal(cache.cache[2][0][0, :4], -k[2:])
+    assert (cu_q.tolist(), cu_kv.tolist(), rest) == ([0, 1, 1, 1], [0, 4, 4, 4], [8, "thd_2bshd"])
+
+
+@pytest.mark.parametrize(
+    ("step", "named"),
+    [
+        ({0: 1, 1: 1, 2: 1}, "max_batch_size"),
+        ({0: 4}, "max_sequence_length"),
+        ({0: 1, 1: 5}, "total_num_pages"),
+    ],
+)
+def test_a_full_cache_refuses_and_stays_as_it_was(step, named):
+    cache = InferenceParams(2, 8, is_paged=True, page_size=4, total_num_pages=3)
+    cache.pre_step({0: 5})
+    with pytest.raises(ValueError, match=f"the cache is full.*{named}"):
+        cache.pre_step(step)
+    cache.pre_step({0: 1, 1: 4})
+    assert cache.get_seqlens_pre_step().tolist() == [5, 0]
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match=r"qkv_format.*bhsd"):
+        InferenceParams(2, 8, qkv_format="bhsd")
+    with pytest.raises(ValueError, match="page_size"):
+        InferenceParams(2, 8, is_paged=True)
+    cache, (k,) = InferenceParams(2, 8, 1, 16, torch.float32), leaves((1, 3, 1, 16))
+    with pytest.raises(ValueError, match="pre_step"):
+        cache.step(1, k, k, "bshd")
+    cache.pre_step({0: 3})
+    with pytest.raises(ValueError, match=r"\[3\] new tokens"):
+        cache.step(1, k[:, :2], k[:, :2], "bshd")
+    with pytest.raises(ValueError, match="float16"):
+        cache.step(1, k.half(), k.half(), "bshd")
+    out = DotProductAttention(1, 16, qkv_format="bshd")(k, k, k, inference_params=cache)
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        out.sum().backward()
