@@ -98,10 +98,10 @@ def padding_spans(
 def boundary_spans(
     cu_q: Tensor | None, cu_kv: Tensor | None, padded_q: Tensor | None, padded_kv: Tensor | None,
     batch: int | None, q: Tensor,
-) -> Tensor:  # fmt: skip
-    """Spans from cumulative lengths. `batch` is None when the sequences are packed."""
+) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:  # fmt: skip
+    """Spans from cumulative lengths. Packed sequences have no `batch`, and give bounds too."""
     if cu_q is None:
-        raise ValueError("cu_seqlens_q is needed with qkv_format='thd' or cu_seqlens_kv, got None")
+        raise ValueError("padding needs cu_seqlens_q with 'thd', cu_seqlens_kv or cp_group")
     if cu_kv is None:
         cu_kv, padded_kv = cu_q, padded_q if padded_kv is None else padded_kv
     count = max(cu_q.numel(), 2) if batch is None else batch + 1
@@ -119,10 +119,11 @@ def boundary_spans(
     q_count = cu_q.diff()
     k_count = q_count if cu_kv is cu_q else cu_kv.diff()
     q_first = k_first = zeros = torch.zeros_like(q_count)
+    bounds = None
     if batch is None:
-        q_first = (cu_q if padded_q is None else padded_q)[:-1]
-        k_first = (cu_kv if padded_kv is None else padded_kv)[:-1]
-    return torch.stack((q_first, q_count, k_first, k_count, zeros), 1).int()
+        bounds = cu_q if padded_q is None else padded_q, cu_kv if padded_kv is None else padded_kv
+        q_first, k_first = bounds[0][:-1], bounds[1][:-1]
+    return torch.stack((q_first, q_count, k_first, k_count, zeros), 1).int(), bounds
 
 
 def alibi_slopes(heads: int, device: torch.device) -> Tensor:

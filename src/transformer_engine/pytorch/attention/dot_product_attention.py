@@ -1,15 +1,15 @@
 """Core attention: softmax(Q K^T) V, with no projections."""
 
-import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.utils.checkpoint
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from ...engine import attention
+from ...engine import attention, context_parallel
 from ...engine import attention_masks as masks
 from ...kernels.attention_choice import selection as _attention_backends
 from ...kernels.attention_terms import UNBOUNDED, Extras, Rule, sizes
@@ -151,8 +151,14 @@ class DotProductAttention(torch.nn.Module):
         is "p2p", "all_gather" or "a2a". The group knows its ranks and has its own stream, so
         `cp_global_ranks` and `cp_stream` are only recorded.
         """
-        if cp_group is not None:
-            raise NotImplementedError("cp_group")
+        if cp_comm_type == "a2a+p2p":
+            raise NotImplementedError(
+                f"cp_comm_type='a2a+p2p'; use one of {context_parallel.COMM_TYPES}"
+            )
+        if cp_group is not None or cp_comm_type is not None:
+            _one_of("cp_comm_type", cp_comm_type, context_parallel.COMM_TYPES)
+        if cp_group is not None and not isinstance(cp_group, dist.ProcessGroup):
+            raise TypeError(f"cp_group must be a process group or None, got {cp_group!r}")
         self.cp_group, self.cp_comm_type = cp_group, cp_comm_type
         self.cp_global_ranks, self.cp_stream = cp_global_ranks, cp_stream
 
@@ -236,22 +242,19 @@ class DotProductAttention(torch.nn.Module):
         batch, queries, heads, _ = sizes(q, rule)
         keys = k.shape[0 if rule.sequence_first else 1]
 
-        bias = hidden = hidden_queries = slopes = spans = pages = None
+        spread = self.cp_group is not None and self.cp_group.size() > 1
+        bias = hidden = hidden_queries = slopes = spans = pages = bounds = None
         if inference_params is not None:
-            if (
-                mask_type == "arbitrary"
-                or core_attention_bias is not None
-                or self.cp_group is not None
-            ):
+            gaps = rule.packed and cu_seqlens_q_padded is not None
+            if mask_type == "arbitrary" or core_attention_bias is not None or spread or gaps:
                 raise NotImplementedError(
-                    "inference_params takes no arbitrary mask, core_attention_bias or cp_group"
+                    "inference_params does not go with an arbitrary mask, core_attention_bias, "
+                    "cp_group or cu_seqlens_q_padded"
                 )
-            if cu_seqlens_q_padded is not None and rule.packed:
-                raise NotImplementedError("inference_params does not go with cu_seqlens_q_padded")
             spans, pages = inference_params._tables(q.device, None if rule.packed else batch)
         elif "padding" in mask_type:
-            if rule.packed or cu_seqlens_q is not None or cu_seqlens_kv is not None:
-                spans = masks.boundary_spans(
+            if rule.packed or spread or cu_seqlens_q is not None or cu_seqlens_kv is not None:
+                spans, bounds = masks.boundary_spans(
                     cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded,
                     None if rule.packed else batch, q,
                 )  # fmt: skip
@@ -262,11 +265,13 @@ class DotProductAttention(torch.nn.Module):
         elif rule.packed:
             raise ValueError(f"qkv_format='thd' needs a padding attn_mask_type, got {mask_type!r}")
         elif mask_type == "arbitrary":
+            if spread:
+                raise NotImplementedError("attn_mask_type='arbitrary' does not go with cp_group")
             hidden = masks.boolean_mask(attention_mask, (batch, heads, queries, keys), q)
 
         if core_attention_bias_type in ("pre_scale_bias", "post_scale_bias"):
-            if rule.packed:
-                raise NotImplementedError("core_attention_bias does not go with qkv_format='thd'")
+            if rule.packed or spread:
+                raise NotImplementedError("core_attention_bias does not go with 'thd' or cp_group")
             shape = batch, heads, queries, keys
             bias = masks.broadcastable("core_attention_bias", core_attention_bias, shape, q)
         elif core_attention_bias is not None:
@@ -282,7 +287,23 @@ class DotProductAttention(torch.nn.Module):
             k, v = inference_params._append(self.layer_number, k, v, layout)
 
         extras = Extras(bias, sinks, hidden, slopes, spans, None, pages)
-        out, max_logit = self._attend(q, k, v, extras, rule, checkpoint_core_attention)
+        attend: Callable[..., Any] = attention.attend
+        if spread:
+            attend = functools.partial(
+                context_parallel.attend,
+                group=self.cp_group,
+                comm_type=self.cp_comm_type,
+                bounds=bounds,
+            )
+        if checkpoint_core_attention and torch.is_grad_enabled():
+            attend = functools.partial(
+                checkpoint, attend, use_reentrant=False, preserve_rng_state=rule.dropout > 0
+            )
+        if rule.dropout and self.get_rng_state_tracker is not None and not self.sequence_parallel:
+            with self.get_rng_state_tracker().fork():
+                out, max_logit = attend(q, k, v, extras, rule)
+        else:
+            out, max_logit = attend(q, k, v, extras, rule)
         out = out.flatten(2)
         if hidden_queries is not None:
             out = out.masked_fill(
@@ -382,24 +403,3 @@ class DotProductAttention(torch.nn.Module):
         if self.softmax_offset is None:
             return q.new_zeros(q.shape[2], dtype=torch.float32)
         return masks.broadcastable("softmax_offset", self.softmax_offset, q.shape[2:3], q).float()
-
-    def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, extras: Extras, rule: Rule, recompute: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        attend: Callable[..., Any] = attention.attend
-        tracker = (
-            self.get_rng_state_tracker if rule.dropout and not self.sequence_parallel else None
-        )
-        with contextlib.nullcontext() if tracker is None else tracker().fork():
-            if recompute and torch.is_grad_enabled():
-                return torch.utils.checkpoint.checkpoint(
-                    attend,
-                    q,
-                    k,
-                    v,
-                    extras,
-                    rule,
-                    use_reentrant=False,
-                    preserve_rng_state=rule.dropout > 0,
-                )
-            return attend(q, k, v, extras, rule)

@@ -1,0 +1,135 @@
+"""Attention over several ranks gives one process's outputs and gradients."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support import relative_error
+from support.attention import offsets
+from support.ranks import run_ranks
+from transformer_engine.pytorch.attention import DotProductAttention
+
+#: The module's options, and the call's.
+CASES = [
+    (dict(), dict()),
+    (dict(qkv_format="bshd", attn_mask_type="no_mask"), dict(checkpoint_core_attention=True)),
+    (
+        dict(window_size=(5, 0), softmax_type="learnable", softcap=2.0, return_max_logit=True),
+        dict(),
+    ),
+    (dict(attn_mask_type="no_mask", window_size=(3, 9)), dict(core_attention_bias_type="alibi")),
+    (dict(attn_mask_type="causal_bottom_right"), dict()),
+    (dict(attn_mask_type="padding_causal"), dict(cu_seqlens_q=[13, 32])),
+    (dict(qkv_format="thd", attn_mask_type="padding"), dict(cu_seqlens_q=[8, 0, 24])),
+    (
+        dict(
+            qkv_format="thd",
+            attn_mask_type="padding_causal",
+            window_size=(6, 0),
+            kv_channels=(8, 4),
+        ),
+        dict(cu_seqlens_q=[11, 3], cu_seqlens_q_padded=[16, 8]),
+    ),
+]
+
+
+def _share(lengths):
+    """This rank's positions among sequences of those lengths."""
+    size, rank = dist.get_world_size(), dist.get_rank()
+    sequences = torch.arange(sum(lengths)).split(lengths)
+    return torch.cat([s.tensor_split(2 * size)[c] for s in sequences for c in (rank, -1 - rank)])
+
+
+def _compare(comm_type, options, call):
+    attention = DotProductAttention(8, **{"kv_channels": 8, "num_gqa_groups": 4, **options})
+    layout, lengths = attention.qkv_format, [32]
+    if layout == "thd":
+        lengths = call.get("cu_seqlens_q_padded", call["cu_seqlens_q"])
+        lengths = [*lengths, 32 - sum(lengths)]
+    dim, key_lengths = (
+        max(layout.find("s"), 0),
+        [48] if "right" in attention.attn_mask_type else lengths,
+    )
+    heads = (8, 8), (4, 8), (4, attention.hidden_size_per_attention_head_v)
+    whole = [
+        torch.randn(sum(n), *(2,) * (layout != "thd"), *head).movedim(0, dim).requires_grad_()
+        for n, head in zip((lengths, key_lengths, key_lengths), heads)
+    ]
+    call = {
+        name: offsets(value) if isinstance(value, list) else value for name, value in call.items()
+    }
+    parameters = [torch.nn.init.normal_(p) for p in attention.parameters()]
+
+    def run(tensors):
+        result = attention(*tensors, **call)
+        out, *largest = result if attention.return_max_logit else (result,)
+        return out, *torch.autograd.grad(out, [*tensors, *parameters], out.detach().cos()), *largest
+
+    expected = list(run(whole))
+    shares = [_share(n) for n in (lengths, lengths, key_lengths, key_lengths)]
+    expected[:4] = [t.index_select(dim, share) for t, share in zip(expected, shares)]
+    attention.set_context_parallel_group(dist.group.WORLD, None, None, comm_type)
+    actual = run([t.index_select(dim, share) for t, share in zip(whole, shares[1:])])
+    if parameters:
+        dist.all_reduce(actual[4])
+    assert max(map(relative_error, actual, expected)) < 1e-5, (options, call)
+
+
+def _all_cases(comm_type):
+    for options, call in CASES:
+        _compare(comm_type, options, call)
+
+
+@pytest.mark.parametrize("comm_type", ["p2p", "all_gather", "a2a"])
+@pytest.mark.parametrize("size", [2, 4])
+def test_agrees_with_one_process(size, comm_type):
+    run_ranks(size, _all_cases, comm_type)
+
+
+def _dropout(comm_type):
+    """The output is linear in the values, so <out, grad> = <v, dv> if backward drops alike."""
+    attention = DotProductAttention(
+        2, 8, None, 0.5, cp_group=dist.group.WORLD, cp_comm_type=comm_type
+    )
+    torch.manual_seed(dist.get_rank())
+    q, k, v = torch.randn(3, 16, 1, 2, 8, dtype=torch.float64)
+    out = attention(q, k, v.requires_grad_())
+    grad = torch.randn_like(out)
+    out.backward(grad)
+    assert relative_error(out, attention.eval()(q, k, v)) > 0.3
+    return ((out * grad).sum() - (v * v.grad).sum()).item()
+
+
+@pytest.mark.parametrize("comm_type", ["p2p", "all_gather", "a2a"])
+def test_dropout(comm_type):
+    assert abs(sum(run_ranks(2, _dropout, comm_type))) < 1e-10
+
+
+def _refusals():
+    attention, x = DotProductAttention(3, 8, cp_group=dist.group.WORLD), torch.zeros(4, 1, 3, 8)
+    with pytest.raises(ValueError, match="two equal chunks"):
+        attention(x[:3], x[:3], x[:3])
+    with pytest.raises(RuntimeError, match="multiples of 4"):
+        attention(*[x[:, 0]] * 3, None, "thd", offsets([3, 5]), attn_mask_type="padding")
+    with pytest.raises(NotImplementedError, match="core_attention_bias"):
+        attention(x, x, x, core_attention_bias_type="post_scale_bias", core_attention_bias=x)
+    attention.set_context_parallel_group(dist.group.WORLD, None, None, "a2a")
+    with pytest.raises(ValueError, match="3 key heads among 2 ranks"):
+        attention(x, x, x)
+
+
+def test_every_rank_refuses_bad_input():
+    run_ranks(2, _refusals)
+
+
+def _alibi_by_heads():
+    q, k, v = torch.randn(3, 9, 1, 6, 8)
+    expected = DotProductAttention(6, 8)(q, k, v, core_attention_bias_type="alibi")
+    attention, rank = DotProductAttention(6, 8, tp_size=2), dist.get_rank()
+    attention.set_tensor_parallel_group(dist.group.WORLD)
+    actual = attention(*(t.chunk(2, 2)[rank] for t in (q, k, v)), core_attention_bias_type="alibi")
+    return relative_error(actual, expected.chunk(2, 2)[rank])
+
+
+def test_tensor_parallel_ranks_take_their_own_alibi_slopes():
+    assert max(run_ranks(2, _alibi_by_heads)) < 1e-6
