@@ -17,6 +17,8 @@ selection = {"backend_selection_requires_update": False}
 
 _HALF = (torch.float16, torch.bfloat16)
 _WIDEST_TRITON_HEAD = 256
+#: PyTorch admits every head up to 256 on Hopper, without asking if cuDNN has a backward plan.
+_WIDE_CUDNN_HEADS = (192, 128), (256, 256)
 
 
 class _Allowed(NamedTuple):
@@ -90,7 +92,9 @@ def _library(
             for shape in shapes
         )
         asked = torch.backends.cuda.SDPAParams(q, k, v, None, rule.dropout, causal, True)
-        if allowed.cudnn and torch.backends.cuda.can_use_cudnn_attention(asked):
+        head = shapes[0][3], shapes[2][3]
+        usual = queries > 1 and (max(head) <= 128 or head in _WIDE_CUDNN_HEADS)
+        if allowed.cudnn and usual and torch.backends.cuda.can_use_cudnn_attention(asked):
             return "cudnn", causal
         if allowed.flash and torch.backends.cuda.can_use_flash_attention(asked):
             return "flash", causal

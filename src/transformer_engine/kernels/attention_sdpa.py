@@ -39,7 +39,8 @@ def attend(name: Library, causal: bool, q: Tensor, k: Tensor, v: Tensor, rule: R
     """The output, with PyTorch's own backward pass."""
     out = heads_third(forward(name, causal, q, k, v, rule)[0], rule)
     if name == "cudnn" and out.requires_grad:
-        # PyTorch reuses a cuDNN backward plan whatever the strides of the gradient.
+        # PyTorch caches cuDNN's backward plans by the strides of q, k and v, so all other
+        # strides must follow from those.
         out.register_hook(_dense)
     return out
 
@@ -49,6 +50,8 @@ def backward(
     lse: Tensor, rule: Rule,
 ) -> list[Tensor]:  # fmt: skip
     """The gradients of q, k and v, with no dropout, from cuDNN or the CPU's kernel."""
+    if not q.stride(0) >= q.stride(1) >= q.stride(2):  # plans assume that `out` is in q's order
+        q = q.contiguous()
     tensors = [heads_first(t, rule) for t in (grad.contiguous(), q, k, v, out)]
     if name == "cudnn":
         no_seed = torch.empty((), dtype=torch.int64, device=q.device)

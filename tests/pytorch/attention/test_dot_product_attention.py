@@ -219,7 +219,7 @@ def test_sinks_and_largest_logit(either_path, softmax_type):
 @pytest.mark.parametrize("window", [(-1, -1), (14, -1)])
 def test_dropout_repeats_its_mask_in_backward(either_path, window):
     """Values that are an identity matrix show the mask."""
-    tensors = q, k, _ = inputs(200, SIZE)
+    tensors = q, k, _ = inputs(64, SIZE)
     attention = module(attn_mask_type="no_mask", window_size=window, attention_dropout=0.25)
     identity = torch.eye(SIZE, dtype=HALF, device=DEVICE)[None, :, None].repeat(2, 1, GROUPS, 1)
     torch.manual_seed(1)

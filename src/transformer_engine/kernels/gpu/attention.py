@@ -186,8 +186,9 @@ def _key_value_gradients(
     d_key, d_value = tiles.zero_rows(M, DK), tiles.zero_rows(M, DV)
     start, stop = tiles.reach(first, k_count, q_count, right + shift, left - shift, M, N)
     steps = tl.cdiv(tl.maximum(stop - start, 0), N)
+    period = tl.maximum(steps, 1)  # the pipeline divides by it even if the loop is empty
     for step in range(steps * group):
-        head, at = kv_head * group + step // steps, start + step % steps * N
+        head, at = kv_head * group + step // period, start + step % period * N
         i = at + tl.arange(0, N)
         rows, present = q_first + i, i < q_count
         query = tiles.load_rows(q + batch * q_b + head * q_h + rows * q_s, present, DK)

@@ -2,5 +2,6 @@
 
 from .dot_product_attention import DotProductAttention
 from .inference import InferenceParams
+from .rope import RotaryPositionEmbedding
 
-__all__ = ["DotProductAttention", "InferenceParams"]
+__all__ = ["DotProductAttention", "InferenceParams", "RotaryPositionEmbedding"]

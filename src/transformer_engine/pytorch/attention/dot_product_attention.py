@@ -215,6 +215,7 @@ class DotProductAttention(torch.nn.Module):
             core_attention_bias: Broadcasts to [batch, heads, queries, keys].
             alibi_slopes: [heads] or [batch, heads], in place of the usual ones.
             inference_params: Add the keys and values to this cache, and attend to all it holds.
+                The lengths are then those given to its `pre_step`, and causal means bottom-right.
         """
         if fp8_output:
             raise NotImplementedError("fp8_output=True needs FP8 attention, which is not built")
@@ -254,6 +255,8 @@ class DotProductAttention(torch.nn.Module):
             spans, pages = inference_params._tables(q.device, None if rule.packed else batch)
         elif "padding" in mask_type:
             if rule.packed or spread or cu_seqlens_q is not None or cu_seqlens_kv is not None:
+                if cu_seqlens_kv is None and queries != keys:
+                    raise ValueError(f"{queries} queries and {keys} keys need cu_seqlens_kv too")
                 spans, bounds = masks.boundary_spans(
                     cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded,
                     None if rule.packed else batch, q,
@@ -274,6 +277,8 @@ class DotProductAttention(torch.nn.Module):
                 raise NotImplementedError("core_attention_bias does not go with 'thd' or cp_group")
             shape = batch, heads, queries, keys
             bias = masks.broadcastable("core_attention_bias", core_attention_bias, shape, q)
+            if not bias.is_floating_point():
+                raise TypeError(f"core_attention_bias must be floating-point, got {bias.dtype}")
         elif core_attention_bias is not None:
             raise ValueError(
                 "core_attention_bias needs core_attention_bias_type 'pre_scale_bias' or "
@@ -323,8 +328,8 @@ class DotProductAttention(torch.nn.Module):
                 "query_layer, key_layer and value_layer must share a device, "
                 f"got {device}, {k.device} and {v.device}"
             )
-        if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
-            dtype = torch.get_autocast_dtype("cuda" if q.is_cuda else "cpu")
+        if torch.is_autocast_enabled(device.type):
+            dtype = torch.get_autocast_dtype(device.type)
             q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
         if k.dtype != dtype or v.dtype != dtype or dtype not in _DTYPES:
             raise TypeError(
