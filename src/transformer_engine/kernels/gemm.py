@@ -1,0 +1,141 @@
+"""Matrix products of encoded operands: which of cuBLAS, Triton and the reference runs one."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import gpu
+from .backend import Chip, fp8_chip_of
+from .cast import decode
+from .formats import E5M2, HIGH_PRECISION, MICROSCALED, PER_TENSOR, Operand
+
+#: Below this many multiplications the host's time decides, and a Triton launch takes less of it.
+SMALL = 2**30
+
+
+class Product(NamedTuple):
+    """`a @ b.T + bias` in `dtype`. `split` sums FP8 products in float32 after every 128."""
+
+    a: Operand
+    b: Operand
+    dtype: torch.dtype
+    split: bool = True
+    bias: Tensor | None = None
+
+
+def gemm(product: Product, addend: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """The product plus `addend`. It is rounded first, unless `addend` is `out` itself."""
+    a, b, dtype, _, bias = product
+    if a.scale is None and b.scale is None:
+        return _high_precision(a.data, b.data, dtype, bias, addend, out)
+    chip = fp8_chip_of(a.data)
+    if chip and a.data.shape[1]:
+        if not is_native(a, b):
+            return _emulated(product, addend, out, chip)
+        if not _suits_cublas(product, out, chip):
+            return gpu.gemm.gemm(product, addend, out, chip)
+        return _cublas(product, addend, out)
+    if a.data.is_meta:
+        return (
+            a.data.new_empty((a.data.shape[0], b.data.shape[0]), dtype=dtype)
+            if out is None
+            else out
+        )
+    left, right = _decoded_pair(a, b, torch.float32)
+    if bias is not None:
+        bias = bias.to(bias_dtype(dtype)).float()
+    return _deliver(
+        _high_precision(left, right, torch.float32, bias, None, None), dtype, addend, out
+    )
+
+
+def bias_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What the bias of a quantized product in `dtype` is rounded to."""
+    return torch.bfloat16 if dtype == torch.float32 else dtype
+
+
+def is_native(a: Operand, b: Operand) -> bool:
+    """Whether the FP8 tensor cores can take this pair."""
+    if a.scheme.scaling in PER_TENSOR:
+        return b.scheme.scaling in PER_TENSOR
+    return a.scheme.scaling in ("block", "tile") and b.scheme.scaling in ("block", "tile")
+
+
+def _deliver(y: Tensor, dtype: torch.dtype, addend: Tensor | None, out: Tensor | None) -> Tensor:
+    if out is not None and addend is out:
+        return out.add_(y)
+    y = y.to(dtype) if out is None else out.copy_(y)
+    return y if addend is None else y.add_(addend)
+
+
+def _high_precision(
+    a: Tensor,
+    b: Tensor,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    addend: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    if a.dtype != dtype:  # a weight's gradient, kept more exactly than its operands
+        if not (a.is_cuda and dtype == torch.float32 and out is not None and a.shape[1]):
+            return _deliver(a.float() @ b.float().t(), dtype, addend, out)
+        return torch.addmm(out, a, b.t(), out_dtype=dtype, beta=int(addend is out), out=out)
+    if out is not None and addend is out:
+        return out.addmm_(a, b.t())
+    if bias is not None and bias.dtype != dtype:
+        bias = bias.to(dtype)
+    if out is None:
+        y = torch.nn.functional.linear(a, b, bias)
+    else:
+        y = torch.mm(a, b.t(), out=out) if bias is None else torch.addmm(bias, a, b.t(), out=out)
+    return y if addend is None else y.add_(addend)
+
+
+def _decoded_pair(a: Operand, b: Operand, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    left, right = decode(a, dtype), decode(b, dtype)
+    depth = min(left.shape[1], right.shape[1])  # schemes pad differently
+    return left[:, :depth], right[:, :depth]
+
+
+def _emulated(product: Product, addend: Tensor | None, out: Tensor | None, chip: Chip) -> Tensor:
+    a, b = product.a, product.b
+    if a.scheme.scaling in MICROSCALED and a.scheme.scaling[:2] == b.scheme.scaling[:2]:
+        a, b = gpu.microscale.widen(a), gpu.microscale.widen(b)
+    else:
+        left, right = _decoded_pair(a, b, torch.float32)
+        a, b = Operand(HIGH_PRECISION, left), Operand(HIGH_PRECISION, right)
+    return gpu.gemm.gemm(product._replace(a=a, b=b), addend, out, chip)
+
+
+def _suits_cublas(product: Product, out: Tensor | None, chip: Chip) -> bool:
+    a, b, dtype, _, bias = product
+    (rows, depth), cols = a.data.shape, b.data.shape[0]
+    if not a.data.is_cuda or cols % 16 or rows * cols * depth < SMALL:
+        return False
+    if a.data.dtype == b.data.dtype == E5M2 or (bias is not None and dtype == torch.float32):
+        return False
+    if out is not None and (out.data_ptr() % 16 or not out.is_contiguous()):
+        return False
+    if a.scheme.scaling in PER_TENSOR:
+        return True
+    if chip.arch != 90 or a.scheme.scaling != "block" or bias is not None or rows % 4:
+        return False
+    return depth % 128 == 0 if b.scheme.scaling == "block" else depth % 512 == cols % 128 == 0
+
+
+def _cublas(product: Product, addend: Tensor | None, out: Tensor | None) -> Tensor:
+    a, b, dtype, split, bias = product
+    assert a.scale is not None and b.scale is not None
+    if bias is not None and (bias.dtype != dtype or bias.data_ptr() % 16):
+        bias = bias.to(dtype, copy=True)
+    blocks = b.scale.dim() == 2
+    operands = a.data, b.data.t(), a.scale, b.scale.t() if blocks else b.scale
+    fast = not (split or blocks)
+    if out is None or addend is out:
+        y = torch._scaled_mm(*operands, bias, None, dtype, fast)
+        if out is not None:
+            return out.add_(y)
+    else:
+        y = torch._scaled_mm(*operands, bias, None, dtype, fast, out=out)
+    return y if addend is None else y.add_(addend)
