@@ -1,0 +1,131 @@
+"""What a module keeps between calls, and what one call hands its stages."""
+
+import collections
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..common.recipe import Recipe
+from ..kernels.formats import NO_SLOT, Encoded, Slot
+from .context import OUTSIDE, Region, current
+from .scaling import Ledger, ScaleState
+
+_serials = itertools.count()
+_sites: "weakref.WeakValueDictionary[int, Site]" = weakref.WeakValueDictionary()
+
+
+class Site:
+    """A module's scale states, cached weights and postponed work. A copy keeps only the scales."""
+
+    def __init__(self, gemms: int) -> None:
+        self.gemms = gemms
+        self.forward: ScaleState | None = None
+        self.backward: ScaleState | None = None
+        self.recipe: Recipe | None = None  # the last that quantized or calibrated this module
+        self.region = OUTSIDE  # of the last call
+        self.group: Any = None  # for tensor parallelism
+        self.cache: dict[int, Encoded] = {}  # weights, by GEMM
+        self.postponed: collections.deque[list[Callable[[], None]]] = collections.deque()
+        #: Weakly, a method that lists each GEMM's weights: compiled code's lack `main_grad`.
+        self.weights: Callable[[], Any] = lambda: None
+        # Compiled code names its site by a tensor's value, so that equal modules share the code.
+        _sites[serial := next(_serials)] = self
+        with torch.inference_mode(False):
+            self.handle = torch.tensor([serial], device="cpu")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        recipe = self.recipe
+        return (
+            Site,
+            (self.gemms,),
+            dict(forward=self.forward, backward=self.backward, recipe=recipe),
+        )
+
+    def states(self, length: int, device: torch.device) -> tuple[ScaleState, ScaleState]:
+        """Both scale states, made or remade to have this length and device."""
+        forward, backward = self.forward, self.backward
+        if forward is None or backward is None:
+            forward, backward = (ScaleState(self.gemms, f, length, device) for f in (True, False))
+        elif len(forward.amax_history) != length or forward.scale.device != device:
+            for state in (forward, backward):
+                if state.ledger is not None:
+                    state.ledger.remove(state)
+            forward, backward = forward.resized(length, device), backward.resized(length, device)
+        self.forward, self.backward = forward, backward
+        return forward, backward
+
+    def enter(self, region: Region, device: torch.device) -> None:
+        """Have the scale states that `region` needs, and have its flushes cover them."""
+        schedule, state = region.schedule, self.forward
+        if schedule is not None and self.gemms:
+            is_enrolled = (
+                state is not None
+                and state.ledger is region.ledgers[0]
+                and state.schedule == schedule
+                and state.scale.device == device
+                and state.group is region.group
+            )
+            if not is_enrolled and device.type != "meta":
+                for ledger, state in zip(region.ledgers, self.states(schedule.length, device)):
+                    ledger.enrol(state, schedule, region.recipe, region.group)
+        if region.enabled or region.calibrating:
+            self.recipe = region.recipe
+        self.region = region
+
+
+def site_of(handle: Tensor) -> Site:
+    return _sites[int(handle)]
+
+
+class _Stateless:
+    def __getitem__(self, index: int) -> Slot:
+        return NO_SLOT
+
+
+class Call:
+    """One forward pass and its backward passes. Nothing large stays here between the two."""
+
+    forward_slots: Sequence[Slot] | _Stateless = _Stateless()
+    backward_slots: Sequence[Slot] | _Stateless = _Stateless()
+    ledger: Ledger | None = None  # to flush after the backward pass
+    #: While the stages run: a residual on its way, and the extra outputs or their gradients.
+    branch: Any = None
+    extras: Any = None
+    postponed: Any = None  # this backward pass's weight gradients, for `backward_dw`
+    skip: Tensor | None = None  # on the device: nonzero leaves cached weights as they are
+    compiled = False
+
+    def __init__(
+        self, site: Site, x: Tensor, first: bool | None, sizes: Sequence[int] | None
+    ) -> None:
+        self.site = site
+        self.shape: Sequence[int] = x.shape
+        self.dtype = x.dtype
+        self.first = first  # is_first_microbatch
+        self.sizes = sizes  # rows for each expert
+        self.weights: Any = {}  # by GEMM, where a stage writes to their gradients itself
+
+    def use_scales(self) -> None:
+        forward, backward = self.site.forward, self.site.backward
+        if forward is not None and backward is not None:
+            self.forward_slots, self.backward_slots = forward.slots, backward.slots
+            self.ledger = backward.ledger
+
+
+def begin(
+    site: Site, region: Region, x: Tensor, first: bool | None, sizes: Sequence[int] | None
+) -> Call:
+    """Start a forward pass."""
+    site.enter(region, x.device)
+    call = Call(site, x, first, sizes)
+    if first is not None:
+        call.skip = current.skip
+    if region.schedule is not None and (state := site.forward) is not None:
+        call.use_scales()
+        if state.hold_weights != (first is False):
+            region.ledgers[0].hold(state, first is False)
+    return call
