@@ -1,1 +1,32 @@
 """The public API."""
+
+from . import constants, fp8, module, optimizers, quantization, router, utils
+from .attention import DotProductAttention, InferenceParams
+from .attention.multi_head_attention import MultiheadAttention
+from .attention.rope import RotaryPositionEmbedding
+from .constants import DType
+from .cross_entropy import parallel_cross_entropy
+from .module import GroupedLinear, LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
+from .permutation import (
+    moe_permute,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
+)
+from .quantization import (
+    autocast,
+    fp8_autocast,
+    get_default_recipe,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+    is_nvfp4_available,
+)
+from .transformer import TransformerLayer
+from .utils import (
+    get_cudnn_version,
+    get_device_compute_capability,
+    is_bf16_available,
+    torch_version,
+)

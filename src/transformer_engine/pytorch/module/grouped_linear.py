@@ -1,0 +1,94 @@
+"""`GroupedLinear`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine.experts import Experts
+from ...engine.stages import Stage
+from ..utils import DEFAULT_DEVICE, one_of, positive, resolve_device
+from .base import TransformerEngineBaseModule
+from .planned import PLAIN, resolve_dtype
+
+
+class GroupedLinear(TransformerEngineBaseModule):
+    """One `Linear` for each of `num_gemms` experts, in a fixed number of kernel launches.
+
+    The parameters are `weight0`, `bias0`, `weight1` and so on. The arguments are `Linear`'s.
+    """
+
+    def __init__(
+        self,
+        num_gemms: int,
+        in_features: int,
+        out_features: int,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        rng_tracker_name: str | None = None,
+        init_method: Callable[[Tensor], Any] | None = None,
+        bias: bool = True,
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        device: Any = DEFAULT_DEVICE,
+        ub_overlap_rs: bool = False,
+        ub_overlap_ag: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        save_original_input: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            positive("num_gemms", num_gemms), name=name, tp_group=tp_group, tp_size=tp_size,
+            sequence_parallel=sequence_parallel, get_rng_state_tracker=get_rng_state_tracker,
+            rng_tracker_name=rng_tracker_name, bias=bias, return_bias=return_bias, ub_name=ub_name,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+            delay_wgrad_compute=delay_wgrad_compute, save_original_input=save_original_input,
+        )  # fmt: skip
+        self.num_gemms = num_gemms
+        self.parallel_mode = one_of("parallel_mode", parallel_mode, (None, "column", "row"))
+        if parallel_mode is not None and self.tp_size > 1:
+            raise NotImplementedError("tp_size > 1 is not supported yet")
+        self.in_features = self._shard("in_features", in_features, parallel_mode == "row")
+        self.out_features = self._shard("out_features", out_features, parallel_mode == "column")
+        self._features = self.in_features
+        device = resolve_device(device)
+        where = dict(device=device, dtype=resolve_dtype(params_dtype))
+        for i in range(num_gemms):
+            part = f"weight{i}", f"bias{i}", self.out_features
+            self._add_linear([part], self.in_features, parallel_mode, init_method, **where)
+        self._finish(device)
+
+    def _stages(self, variant: str) -> tuple[Sequence[Stage], Sequence[str | None]]:
+        biased = self._adds_bias(variant)
+        names = [name for (name,) in self._weight_names + (self._bias_names if biased else [])]
+        shape = self.out_features, self.in_features
+        return [Experts(self.num_gemms, shape, self._linear_stage(0, None, biased))], names
+
+    def forward(
+        self, inp: Tensor, m_splits: Sequence[int] | Tensor, is_first_microbatch: bool | None = None
+    ) -> Any:
+        """Give the first `m_splits[0]` rows to expert 0, the next to expert 1, and so on.
+
+        A split may be 0. With `return_bias`, the second result is a list of the biases.
+        """
+        sizes = m_splits.tolist() if isinstance(m_splits, Tensor) else list(m_splits)
+        rows = inp.numel() // self.in_features
+        fits = inp.dim() == 0 or inp.shape[-1] != self.in_features or sum(sizes) == rows
+        if len(sizes) != self.num_gemms or not fits or any(size < 0 for size in sizes):
+            raise ValueError(
+                f"m_splits must be {self.num_gemms} sizes that add up to the input's {rows} rows, "
+                f"got {sizes}"
+            )
+        out = self._run(PLAIN, inp, is_first_microbatch, sizes=sizes)[0]
+        if not self.return_bias:
+            return out
+        return out, [getattr(self, name).to(out.dtype) for (name,) in self._bias_names]
+
+    def extra_repr(self) -> str:
+        return f"{self.num_gemms} x ({self.in_features}, {self.out_features}), bias={self.use_bias}"

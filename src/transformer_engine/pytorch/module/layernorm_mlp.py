@@ -1,0 +1,124 @@
+"""`LayerNormMLP`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine import stages
+from ...kernels.activation import ACTIVATIONS, Activation
+from ..utils import DEFAULT_DEVICE, one_of, resolve_device
+from .base import TransformerEngineBaseModule
+from .planned import PLAIN, resolve_dtype
+
+_CLAMP_FIELDS = {"limit": "limit", "alpha": "alpha", "glu_linear_offset": "offset"}
+
+
+def activation_named(name: str, parameters: dict[str, float] | None) -> Activation:
+    function = ACTIVATIONS[one_of("activation", name, ACTIVATIONS)]
+    if parameters and (function.limit is None or not parameters.keys() <= _CLAMP_FIELDS.keys()):
+        raise ValueError(
+            f"activation_params may hold {tuple(_CLAMP_FIELDS)}, and only for 'clamped_swiglu'; "
+            f"got {parameters!r} for {name!r}"
+        )
+    fields: dict[str, Any] = {_CLAMP_FIELDS[k]: float(v) for k, v in (parameters or {}).items()}
+    return function._replace(**fields)
+
+
+class LayerNormMLP(TransformerEngineBaseModule):
+    """A norm, a linear layer, an activation and a second linear layer.
+
+    It shares the arguments of `LayerNormLinear`. `return_bias` concerns the second layer.
+
+    Args:
+        activation: gelu (its tanh form), qgelu, relu, srelu or silu; or one of the gated geglu,
+            qgeglu, reglu, sreglu, swiglu, glu and clamped_swiglu. Those double `fc1_weight`'s
+            rows, and multiply the activated first half by the second.
+        activation_params: `limit`, `alpha` and `glu_linear_offset`, for clamped_swiglu.
+        output_layer_init_method: Fills `fc2_weight`.
+        set_parallel_mode: Split the hidden features over the tensor-parallel ranks.
+        seq_length, micro_batch_size, ub_*: Tuning hints, which do nothing.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        return_bias: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        init_method: Callable[[Tensor], Any] | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        activation: str = "gelu",
+        output_layer_init_method: Callable[[Tensor], Any] | None = None,
+        fuse_wgrad_accumulation: bool = False,
+        params_dtype: torch.dtype | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+        set_parallel_mode: bool = False,
+        zero_centered_gamma: bool = False,
+        device: Any = DEFAULT_DEVICE,
+        ub_overlap_ag: bool = False,
+        name: str | None = None,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        activation_params: dict[str, float] | None = None,
+    ) -> None:
+        super().__init__(
+            2, name=name, tp_group=tp_group, tp_size=tp_size, sequence_parallel=sequence_parallel,
+            get_rng_state_tracker=get_rng_state_tracker, bias=bias, return_bias=return_bias,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+            delay_wgrad_compute=delay_wgrad_compute, symmetric_ar_type=symmetric_ar_type,
+        )  # fmt: skip
+        halves = 1 + activation_named(activation, activation_params).gated
+        self.activation, self.activation_params = activation, activation_params
+        self.set_parallel_mode = set_parallel_mode
+        self.return_layernorm_output = return_layernorm_output
+        self.return_layernorm_output_gathered = return_layernorm_output_gathered
+        self._modes = ("column", "row") if set_parallel_mode else (None, None)
+        self._features = self.hidden_size = hidden = self._shard("hidden_size", hidden_size, False)
+        self.size_per_partition = ffn = self._shard(
+            "ffn_hidden_size", ffn_hidden_size, set_parallel_mode
+        )
+
+        device = resolve_device(device)
+        where = dict(device=device, dtype=resolve_dtype(params_dtype))
+        self._add_norm(hidden, normalization, eps, zero_centered_gamma, **where)
+        first, second = (
+            [("fc1_weight", "fc1_bias", halves * ffn)],
+            [("fc2_weight", "fc2_bias", hidden)],
+        )
+        self._add_linear(first, hidden, self._modes[0], init_method, **where)
+        self._add_linear(second, ffn, self._modes[1], output_layer_init_method, **where)
+        self._finish(device)
+
+    def _stages(self, variant: str) -> tuple[Sequence[stages.Stage], Sequence[str | None]]:
+        biased = self._adds_bias(variant)
+        return [
+            *self._norm_stages(),
+            self._linear_stage(0, self._modes[0], self.use_bias),
+            stages.Activation(activation_named(self.activation, self.activation_params)),
+            self._linear_stage(1, self._modes[1], biased),
+        ], [
+            *self._norm_names(),
+            *self._linear_names(0, self.use_bias),
+            *self._linear_names(1, biased),
+        ]
+
+    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
+        """As `Linear.forward`."""
+        return self._results(self._run(PLAIN, inp, is_first_microbatch))
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size}, {self.size_per_partition}, {self.activation}"

@@ -1,0 +1,227 @@
+"""`Linear` and `LayerNormLinear`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine.stages import Stage
+from ..utils import DEFAULT_DEVICE, divide, one_of, resolve_device
+from .base import TransformerEngineBaseModule
+from .planned import PLAIN, resolve_dtype
+
+Split = Sequence[str] | dict[str, int] | None
+
+
+class _OneGemm(TransformerEngineBaseModule):
+    def _add_projection(
+        self,
+        in_features: int,
+        out_features: int,
+        parallel_mode: str | None,
+        split: Split,
+        init_method: Callable[[Tensor], Any] | None,
+        **where: Any,
+    ) -> None:
+        self.parallel_mode = one_of("parallel_mode", parallel_mode, (None, "column", "row"))
+        self.in_features = self._shard("in_features", in_features, parallel_mode == "row")
+        self.out_features = self._shard("out_features", out_features, parallel_mode == "column")
+        self._features = self.in_features
+        parts = [("weight", "bias", self.out_features)]
+        if split is not None:
+            parts = [
+                (
+                    f"{name}_weight",
+                    f"{name}_bias",
+                    self._shard(f"parameters_split[{name!r}]", rows, parallel_mode == "column"),
+                )
+                for name, rows in _named_rows(split, out_features).items()
+            ]
+        self._add_linear(parts, self.in_features, parallel_mode, init_method, **where)
+        self.weight_names, self.bias_names = list(self._weight_names[0]), list(self._bias_names[0])
+
+    def _forward(self, inp: Tensor, first: bool | None, fp8_output: bool, fp8_grad: bool) -> Any:
+        if fp8_output or fp8_grad:
+            raise NotImplementedError("fp8_output and fp8_grad are not supported yet")
+        return self._run(PLAIN, inp, first)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self.use_bias}"
+
+
+def _named_rows(split: Any, out_features: int) -> dict[str, int]:
+    if isinstance(split, str) or not split or not all(isinstance(name, str) for name in split):
+        raise ValueError(f"parameters_split must be names, or names with sizes, got {split!r}")
+    if isinstance(split, dict):
+        rows = list(split.values())
+    else:
+        rows = [divide("out_features", out_features, "len(parameters_split)", len(split))] * len(
+            split
+        )
+    named = {name.rstrip("_"): count for name, count in zip(split, rows)}
+    if sum(named.values()) != out_features:
+        raise ValueError(
+            f"parameters_split must have distinct names whose sizes add up to out_features "
+            f"({out_features}), got {split!r}"
+        )
+    return named
+
+
+class Linear(_OneGemm):
+    """`y = x @ weight.T + bias`, in low precision under `autocast`.
+
+    Args:
+        in_features, out_features: Sizes over all tensor-parallel ranks.
+        sequence_parallel: Outside the layer, ranks hold shares of the first dimension.
+        fuse_wgrad_accumulation: Add the weight's gradient to `weight.main_grad`, not `.grad`.
+        tp_group, tp_size, parallel_mode: Split the weight's rows ("column") or columns ("row").
+        get_rng_state_tracker, rng_tracker_name: Initialize the weight under this tracker's fork.
+        init_method: Fills the weight in place; by default from N(0, 0.023^2).
+        return_bias: Return `(output, bias)` and leave the bias unadded.
+        parameters_split: Names, or names with sizes. The weight and bias then become one
+            parameter for each, `NAME_weight` and `NAME_bias`, in one buffer.
+        delay_wgrad_compute: Leave the weight's gradient to `backward_dw()`.
+        save_original_input: Keep the input for backward, in place of a quantized copy.
+        ub_*: Tuning hints, which do nothing.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        rng_tracker_name: str | None = None,
+        init_method: Callable[[Tensor], Any] | None = None,
+        bias: bool = True,
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        parameters_split: Split = None,
+        device: Any = DEFAULT_DEVICE,
+        ub_overlap_ag: bool = False,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        save_original_input: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            name=name, tp_group=tp_group, tp_size=tp_size, sequence_parallel=sequence_parallel,
+            get_rng_state_tracker=get_rng_state_tracker, rng_tracker_name=rng_tracker_name,
+            bias=bias, return_bias=return_bias, fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+            delay_wgrad_compute=delay_wgrad_compute, save_original_input=save_original_input,
+            symmetric_ar_type=symmetric_ar_type, ub_name=ub_name,
+        )  # fmt: skip
+        device, dtype = resolve_device(device), resolve_dtype(params_dtype)
+        self._add_projection(
+            in_features, out_features, parallel_mode, parameters_split, init_method,
+            device=device, dtype=dtype,
+        )  # fmt: skip
+        self._finish(device)
+
+    def _stages(self, variant: str) -> tuple[Sequence[Stage], Sequence[str | None]]:
+        biased = self._adds_bias(variant)
+        return [self._linear_stage(0, self.parallel_mode, biased)], self._linear_names(0, biased)
+
+    def forward(
+        self,
+        inp: Tensor,
+        is_first_microbatch: bool | None = None,
+        fp8_output: bool = False,
+        fp8_grad: bool = False,
+    ) -> Any:
+        """Apply the layer to the last dimension of `inp`.
+
+        Args:
+            is_first_microbatch: True quantizes the weight and caches it, False reuses the cache,
+                and None does neither. True also overwrites `main_grad` rather than adding to it.
+            fp8_output, fp8_grad: Under `autocast`, quantize the output, or the input's gradient.
+        """
+        return self._results(self._forward(inp, is_first_microbatch, fp8_output, fp8_grad))
+
+
+class LayerNormLinear(_OneGemm):
+    """A norm and then a `Linear`, whose arguments it shares. The norm writes the GEMM's format.
+
+    Args:
+        eps: Added to the variance.
+        normalization: "LayerNorm" or "RMSNorm".
+        zero_centered_gamma: The gain is `1 + layer_norm_weight`, and that starts at 0.
+        return_layernorm_output: Also return the norm's output, last.
+        return_layernorm_output_gathered: With `sequence_parallel`, return all ranks' share of it.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        init_method: Callable[[Tensor], Any] | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        parameters_split: Split = None,
+        zero_centered_gamma: bool = False,
+        device: Any = DEFAULT_DEVICE,
+        ub_overlap_ag: bool = False,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            name=name, tp_group=tp_group, tp_size=tp_size, sequence_parallel=sequence_parallel,
+            get_rng_state_tracker=get_rng_state_tracker, bias=bias, return_bias=return_bias,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+            delay_wgrad_compute=delay_wgrad_compute, symmetric_ar_type=symmetric_ar_type, ub_name=ub_name,
+        )  # fmt: skip
+        if parallel_mode == "row" and self.tp_size > 1:
+            raise NotImplementedError(
+                "parallel_mode='row' would split the features that a norm needs"
+            )
+        device = resolve_device(device)
+        where = dict(device=device, dtype=resolve_dtype(params_dtype))
+        self.return_layernorm_output = return_layernorm_output
+        self.return_layernorm_output_gathered = return_layernorm_output_gathered
+        self._add_norm(in_features, normalization, eps, zero_centered_gamma, **where)
+        self._add_projection(
+            in_features, out_features, parallel_mode, parameters_split, init_method, **where
+        )
+        self._finish(device)
+
+    def _stages(self, variant: str) -> tuple[Sequence[Stage], Sequence[str | None]]:
+        biased = self._adds_bias(variant)
+        names = [*self._norm_names(), *self._linear_names(0, biased)]
+        return [*self._norm_stages(), self._linear_stage(0, self.parallel_mode, biased)], names
+
+    def forward(
+        self,
+        inp: Tensor,
+        is_first_microbatch: bool | None = None,
+        fp8_output: bool = False,
+        fp8_grad: bool = False,
+    ) -> Any:
+        """As `Linear.forward`."""
+        return self._results(self._forward(inp, is_first_microbatch, fp8_output, fp8_grad))

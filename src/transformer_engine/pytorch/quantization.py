@@ -1,0 +1,180 @@
+"""`autocast`, and questions about which recipes run natively and which one is active."""
+
+import contextlib
+import os
+from typing import Any
+
+import torch
+
+from ..common.recipe import DelayedScaling, Recipe
+from ..engine import context
+from ..engine.context import current
+from .utils import default_device, get_device_compute_capability
+
+_DEFAULT_RECIPE = DelayedScaling()
+
+
+def get_default_recipe() -> Recipe:
+    """Delayed scaling, on every device."""
+    return DelayedScaling()
+
+
+get_default_fp8_recipe = get_default_recipe
+
+
+class autocast(contextlib.ContextDecorator):
+    """Run the linear layers inside in low precision. Call `backward` outside.
+
+    Args:
+        enabled: False gives high precision, also inside another autocast.
+        calibrating: With `enabled=False`, record amaxes, so that delayed scaling has its scales.
+        recipe: How to quantize; by default `DelayedScaling()`.
+        amax_reduction_group: The ranks that share delayed scaling's amaxes; by default all.
+        _graph: Leave the scales alone at the end, as the capture of a CUDA graph needs.
+    """
+
+    def __init__(
+        self,
+        enabled: bool = True,
+        calibrating: bool = False,
+        recipe: Recipe | None = None,
+        amax_reduction_group: Any = None,
+        _graph: bool = False,
+    ) -> None:
+        recipe = _DEFAULT_RECIPE if recipe is None else recipe
+        self._arguments = bool(enabled), bool(calibrating), recipe, amax_reduction_group
+        self._graph = _graph
+
+    def __enter__(self) -> None:
+        current.outer.append(context.switch(context.new_region(*self._arguments)))
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        region = context.switch(current.outer.pop())
+        if current.outer or error or self._graph:
+            return
+        if region.calibrating or (region.enabled and torch.is_grad_enabled()):
+            region.ledgers[0].flush()
+
+
+def fp8_autocast(
+    enabled: bool = True,
+    calibrating: bool = False,
+    fp8_recipe: Recipe | None = None,
+    fp8_group: Any = None,
+    _graph: bool = False,
+) -> autocast:
+    """`autocast`, under its older names."""
+    return autocast(enabled, calibrating, fp8_recipe, fp8_group, _graph)
+
+
+def _support(what: str, has_gemm: bool) -> tuple[bool, str]:
+    if os.environ.get("NVTE_EMULATE") == "1":
+        return True, ""
+    if has_gemm and get_device_compute_capability() >= (8, 9):
+        return True, ""
+    needs = "needs a GPU of compute capability 8.9 or more" if has_gemm else "has no kernel here"
+    return False, f"A native {what} GEMM {needs}. The recipe still runs, by dequantizing."
+
+
+def check_fp8_support() -> tuple[bool, str]:
+    """Whether per-tensor FP8 is native here, and if not, why."""
+    return _support("FP8", True)
+
+
+def check_fp8_block_scaling_support() -> tuple[bool, str]:
+    """Whether FP8 in blocks of 128 is native here, and if not, why."""
+    return _support("block-scaled FP8", True)
+
+
+def check_mxfp8_support() -> tuple[bool, str]:
+    """Whether MXFP8 is native here, and if not, why."""
+    return _support("MXFP8", False)
+
+
+def check_nvfp4_support() -> tuple[bool, str]:
+    """Whether NVFP4 is native here, and if not, why."""
+    return _support("NVFP4", False)
+
+
+def is_fp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:
+    """Whether per-tensor FP8 runs on this device's tensor cores, or `NVTE_EMULATE=1` is set."""
+    return check_fp8_support() if return_reason else check_fp8_support()[0]
+
+
+def is_fp8_block_scaling_available(return_reason: bool = False) -> bool | tuple[bool, str]:
+    """As `is_fp8_available`, for `Float8BlockScaling`."""
+    support = check_fp8_block_scaling_support()
+    return support if return_reason else support[0]
+
+
+def is_mxfp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:
+    """As `is_fp8_available`, for `MXFP8BlockScaling`."""
+    return check_mxfp8_support() if return_reason else check_mxfp8_support()[0]
+
+
+def is_nvfp4_available(return_reason: bool = False) -> bool | tuple[bool, str]:
+    """As `is_fp8_available`, for `NVFP4BlockScaling`."""
+    return check_nvfp4_support() if return_reason else check_nvfp4_support()[0]
+
+
+def amax_and_scale_update(
+    fp8_meta: dict[str, Any], fwd_update: bool, update_weight_scale_inv: bool = True
+) -> None:
+    """Update one module's delayed scales in one direction, now."""
+    state = fp8_meta[FP8GlobalStateManager.get_meta_tensor_key(fwd_update)]
+    state.update(hold_weights=fwd_update and not update_weight_scale_inv)
+
+
+class FP8GlobalStateManager:
+    """This thread's autocast, and the modules whose delayed scales it updates."""
+
+    is_fp8_available = staticmethod(check_fp8_support)
+    is_fp8_block_scaling_available = staticmethod(check_fp8_block_scaling_support)
+    is_mxfp8_available = staticmethod(check_mxfp8_support)
+    is_nvfp4_available = staticmethod(check_nvfp4_support)
+
+    @staticmethod
+    def reset() -> None:
+        """Forget every module. Each keeps its scales, and is known again from its next call."""
+        for ledger in current.ledgers:
+            ledger.clear()
+
+    @staticmethod
+    def is_fp8_enabled() -> bool:
+        return current.region.enabled
+
+    @staticmethod
+    def is_fp8_calibration() -> bool:
+        return current.region.calibrating
+
+    @staticmethod
+    def get_fp8_recipe() -> Recipe:
+        return current.region.recipe or get_default_recipe()
+
+    @staticmethod
+    def get_fp8_group() -> Any:
+        return current.region.group
+
+    @staticmethod
+    def get_meta_tensor_key(forward: bool = True) -> str:
+        """The key of a direction's scales in a module's `fp8_meta`."""
+        return "scaling_fwd" if forward else "scaling_bwd"
+
+    @staticmethod
+    def add_fp8_tensors_to_global_buffer(fp8_meta: Any) -> None:
+        """Have this autocast's updates cover a module, as calling it would."""
+        site = fp8_meta.site
+        if site.forward is not None:
+            site.enter(current.region, site.forward.scale.device)
+
+    @staticmethod
+    def reduce_and_update_fp8_tensors(forward: bool = True) -> None:
+        """Update all modules' delayed scales in one direction, now."""
+        current.ledgers[not forward].flush()
+
+    @staticmethod
+    def set_skip_fp8_weight_update_tensor(skip: bool) -> None:
+        """Say whether CUDA graphs captured from now on keep their cached weights when replayed."""
+        if current.skip is None:
+            current.skip = torch.empty(1, dtype=torch.float32, device=default_device())
+        current.skip.fill_(skip)

@@ -1,0 +1,254 @@
+"""A whole Transformer block."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..engine.stages import Fork, Join
+from .attention.multi_head_attention import MultiheadAttention, reset_children
+from .module.layernorm_mlp import LayerNormMLP
+from .module.norms import LayerNorm, RMSNorm
+from .module.planned import autocast_dtype, is_unobserved
+from .utils import DEFAULT_DEVICE, one_of
+
+
+class TransformerLayer(nn.Module):
+    """`MultiheadAttention` and `LayerNormMLP`, whose arguments it shares, each with a residual.
+
+    Args:
+        hidden_dropout: Drops elements of each sublayer's output.
+        drop_path_rate: Drops whole slices of it along the first dimension.
+        layer_type: "decoder" adds cross-attention to `encoder_output`, with the `enc_dec_*` mask.
+        apply_residual_connection_post_layernorm: Take each residual after its norm.
+        output_layernorm: Normalize after the layer, in place of before self-attention.
+        parallel_attention_mlp: Give both sublayers the same input, and add their outputs.
+        attn_input_format: "sbhd", "bshd", or "thd" for packed sequences.
+        seq_length, micro_batch_size, ub_*: Tuning hints, which do nothing.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        num_attention_heads: int,
+        num_gqa_groups: int | None = None,
+        layernorm_epsilon: float = 1e-5,
+        hidden_dropout: float = 0.1,
+        attention_dropout: float = 0.1,
+        init_method: Callable[[Tensor], Any] | None = None,
+        output_layer_init_method: Callable[[Tensor], Any] | None = None,
+        layer_number: int | None = None,
+        kv_channels: int | None = None,
+        self_attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        enc_dec_attn_mask_type: str = "no_mask",
+        enc_dec_window_size: tuple[int, int] | None = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        params_dtype: torch.dtype | None = None,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        fuse_wgrad_accumulation: bool = False,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+        sequence_parallel: bool = False,
+        apply_residual_connection_post_layernorm: bool = False,
+        output_layernorm: bool = False,
+        parallel_attention_mlp: bool = False,
+        layer_type: str = "encoder",
+        drop_path_rate: float = 0.0,
+        set_parallel_mode: bool = False,
+        fuse_qkv_params: bool = False,
+        rotary_pos_interleaved: bool = False,
+        zero_centered_gamma: bool = False,
+        qkv_weight_interleaved: bool = True,
+        ub_tp_comm_overlap: bool = False,
+        ub_overlap_ag: bool = True,
+        ub_overlap_rs: bool = True,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_dgrad: bool = True,
+        ub_bulk_wgrad: bool = True,
+        bias: bool = True,
+        activation: str = "gelu",
+        normalization: str = "LayerNorm",
+        device: Any = DEFAULT_DEVICE,
+        attn_input_format: str = "sbhd",
+        name: str | None = None,
+        qk_norm_type: str | None = None,
+        qk_norm_eps: float = 1e-6,
+        qk_norm_before_rope: bool = False,
+        softmax_type: str = "vanilla",
+        bottom_right_diagonal: bool | None = None,
+        softcap: float = 0.0,
+        enc_dec_bottom_right_diagonal: bool | None = None,
+        activation_params: dict[str, float] | None = None,
+    ) -> None:
+        super().__init__()
+        post_norm = apply_residual_connection_post_layernorm
+        self.layer_type = one_of("layer_type", layer_type, ("encoder", "decoder"))
+        one_of("attn_input_format", attn_input_format, ("sbhd", "bshd", "thd"))
+        if parallel_attention_mlp and (post_norm or output_layernorm or layer_type == "decoder"):
+            raise ValueError(
+                "parallel_attention_mlp=True excludes apply_residual_connection_post_layernorm, "
+                "output_layernorm and layer_type='decoder'"
+            )
+        if fuse_wgrad_accumulation and not fuse_qkv_params:
+            raise ValueError("fuse_wgrad_accumulation=True needs fuse_qkv_params=True")
+        if not 0 <= hidden_dropout <= 1:
+            raise ValueError(f"hidden_dropout must be from 0 to 1, got {hidden_dropout}")
+        if not 0 <= drop_path_rate < 1:
+            raise ValueError(f"drop_path_rate must be at least 0 and under 1, got {drop_path_rate}")
+        self.name, self.layer_number, self.attn_input_format = name, layer_number, attn_input_format
+        self.hidden_dropout, self.drop_path_rate = hidden_dropout, drop_path_rate
+        self.apply_residual_connection_post_layernorm = post_norm
+        self.output_layernorm, self.parallel_attention_mlp = (
+            output_layernorm,
+            parallel_attention_mlp,
+        )
+
+        shared: dict[str, Any] = dict(
+            init_method=init_method, output_layer_init_method=output_layer_init_method, bias=bias,
+            tp_group=tp_group, tp_size=tp_size, sequence_parallel=sequence_parallel,
+            set_parallel_mode=set_parallel_mode, get_rng_state_tracker=get_rng_state_tracker,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation, params_dtype=params_dtype,
+            normalization=normalization, zero_centered_gamma=zero_centered_gamma, device=device,
+            return_bias=not parallel_attention_mlp, return_layernorm_output=post_norm,
+        )  # fmt: skip
+        sizes = hidden_size, num_attention_heads, kv_channels, attention_dropout, layernorm_epsilon
+        attention: dict[str, Any] = dict(
+            shared, layer_number=layer_number, num_gqa_groups=num_gqa_groups, softcap=softcap,
+            fuse_qkv_params=fuse_qkv_params, qkv_weight_interleaved=qkv_weight_interleaved,
+            rotary_pos_interleaved=rotary_pos_interleaved, qkv_format=attn_input_format,
+            qk_norm_type=qk_norm_type, qk_norm_eps=qk_norm_eps, softmax_type=softmax_type,
+            qk_norm_before_rope=qk_norm_before_rope,
+        )  # fmt: skip
+        self.self_attention = MultiheadAttention(
+            *sizes, attn_mask_type=self_attn_mask_type, window_size=window_size,
+            bottom_right_diagonal=bottom_right_diagonal, input_layernorm=not output_layernorm,
+            **attention,
+        )  # fmt: skip
+        if layer_type == "decoder":
+            self.inter_attention = MultiheadAttention(
+                *sizes, attn_mask_type=enc_dec_attn_mask_type, window_size=enc_dec_window_size,
+                bottom_right_diagonal=enc_dec_bottom_right_diagonal, input_layernorm=True,
+                attention_type="cross", **attention,
+            )  # fmt: skip
+        self.layernorm_mlp = LayerNormMLP(
+            hidden_size, ffn_hidden_size, layernorm_epsilon, activation=activation,
+            activation_params=activation_params, **shared,
+        )  # fmt: skip
+        self.layernorm_mlp._offer("residual", [Fork(exported=False)], [Join(imported=False)])
+        if output_layernorm:
+            self.layernorm = (LayerNorm if normalization == "LayerNorm" else RMSNorm)(
+                hidden_size, layernorm_epsilon, self.layernorm_mlp.sequence_parallel, params_dtype,
+                zero_centered_gamma, device=device,
+            )  # fmt: skip
+
+    def reset_parameters(self) -> None:
+        """Initialize all parameters. Any on the meta device first move to the default device."""
+        reset_children(self)
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Name the group of `tp_size` ranks that share this layer's weights."""
+        for child in self.children():
+            if isinstance(child, MultiheadAttention | LayerNormMLP):
+                child.set_tensor_parallel_group(tp_group)
+
+    def set_context_parallel_group(
+        self, cp_group: Any, cp_global_ranks: Any, cp_stream: Any, cp_comm_type: str = "p2p"
+    ) -> None:
+        """As `DotProductAttention.set_context_parallel_group`."""
+        for child in self.children():
+            if isinstance(child, MultiheadAttention):
+                child.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Any = None,
+        self_attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        encoder_output: Tensor | None = None,
+        enc_dec_attn_mask: Any = None,
+        enc_dec_attn_mask_type: str | None = None,
+        enc_dec_window_size: tuple[int, int] | None = None,
+        is_first_microbatch: bool | None = None,
+        checkpoint_core_attention: bool = False,
+        inference_params: Any = None,
+        rotary_pos_emb: Tensor | tuple[Tensor, Tensor] | None = None,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        fast_zero_fill: bool = True,
+        pad_between_seqs: bool | None = None,
+        bottom_right_diagonal: bool | None = None,
+        enc_dec_bottom_right_diagonal: bool | None = None,
+        softcap: float | None = None,
+    ) -> Tensor:
+        """Apply the block. The arguments are those of `MultiheadAttention.forward`.
+
+        In a decoder, `cu_seqlens_kv` and its companions describe `encoder_output`.
+        """
+        dtype = autocast_dtype(hidden_states)
+        x = hidden_states if dtype is None else hidden_states.to(dtype)
+        modules: Any = self._modules
+        attention, mlp = modules["self_attention"], modules["layernorm_mlp"]
+        options = dict(
+            is_first_microbatch=is_first_microbatch, core_attention_bias=core_attention_bias,
+            checkpoint_core_attention=checkpoint_core_attention,
+            core_attention_bias_type=core_attention_bias_type,
+            alibi_slopes=alibi_slopes, fast_zero_fill=fast_zero_fill, softcap=softcap,
+            pad_between_seqs=pad_between_seqs, cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_q_padded=cu_seqlens_q_padded, max_seqlen_q=max_seqlen_q,
+            cu_seqlens_kv=cu_seqlens_kv, cu_seqlens_kv_padded=cu_seqlens_kv_padded,
+            max_seqlen_kv=max_seqlen_kv,
+        )  # fmt: skip
+        own: dict[str, Any] = dict(
+            options, attention_mask=attention_mask, attn_mask_type=self_attn_mask_type,
+            window_size=window_size, bottom_right_diagonal=bottom_right_diagonal,
+            inference_params=inference_params, rotary_pos_emb=rotary_pos_emb,
+        )  # fmt: skip
+        if self.layer_type == "decoder" or cu_seqlens_kv is None:
+            own.update(cu_seqlens_kv=cu_seqlens_q, cu_seqlens_kv_padded=cu_seqlens_q_padded)
+            own.update(max_seqlen_kv=max_seqlen_q)
+        if self.parallel_attention_mlp:
+            both = attention(x, **own) + mlp(x, is_first_microbatch=is_first_microbatch)
+            return x + self._dropped(both, self.drop_path_rate)
+
+        # With nothing to drop, the GEMMs add the biases and the residuals.
+        fuses = not (self.training and (self.hidden_dropout or self.drop_path_rate))
+        if fuses and is_unobserved(attention, MultiheadAttention) and attention._can_add_input():
+            x = attention._plus_input(x, **own)
+        else:
+            x = self._added(x, attention(x, **own), self.drop_path_rate)
+        if self.layer_type == "decoder":
+            outputs = self.inter_attention(
+                x, enc_dec_attn_mask, encoder_output, enc_dec_attn_mask_type, enc_dec_window_size,
+                bottom_right_diagonal=enc_dec_bottom_right_diagonal, **options,
+            )  # fmt: skip
+            x = self._added(x, outputs, 0.0)
+        if fuses and is_unobserved(mlp, LayerNormMLP) and not mlp.return_layernorm_output:
+            x = mlp._run("residual", x, is_first_microbatch)[0]
+        else:
+            x = self._added(x, mlp(x, is_first_microbatch=is_first_microbatch), self.drop_path_rate)
+        return self.layernorm(x) if self.output_layernorm else x
+
+    def _added(self, x: Tensor, outputs: tuple[Tensor, ...], drop_path_rate: float) -> Tensor:
+        """A sublayer's output and bias, on its input, or on its norm's output if that came too."""
+        out, bias, *normed = outputs
+        out = self._dropped(out + bias if bias.numel() else out, drop_path_rate)
+        return (normed[0] if normed else x) + out
+
+    def _dropped(self, out: Tensor, drop_path_rate: float) -> Tensor:
+        out = nn.functional.dropout(out, self.hidden_dropout, self.training)
+        if not (self.training and drop_path_rate):
+            return out
+        slices = out.new_ones((out.shape[0],) + (1,) * (out.dim() - 1))
+        return out * nn.functional.dropout(slices, drop_path_rate)
