@@ -195,7 +195,8 @@ class LayerNormLinear(_OneGemm):
             name=name, tp_group=tp_group, tp_size=tp_size, sequence_parallel=sequence_parallel,
             get_rng_state_tracker=get_rng_state_tracker, bias=bias, return_bias=return_bias,
             fuse_wgrad_accumulation=fuse_wgrad_accumulation,
-            delay_wgrad_compute=delay_wgrad_compute, symmetric_ar_type=symmetric_ar_type, ub_name=ub_name,
+            delay_wgrad_compute=delay_wgrad_compute, symmetric_ar_type=symmetric_ar_type,
+            ub_name=ub_name,
         )  # fmt: skip
         if parallel_mode == "row" and self.tp_size > 1:
             raise NotImplementedError(
