@@ -219,24 +219,16 @@ class DotProductAttention(torch.nn.Module):
         """
         if fp8_output:
             raise NotImplementedError("fp8_output=True needs FP8 attention, which is not built")
-        layout = (
-            self.qkv_format
-            if qkv_format is None
-            else _one_of("qkv_format", qkv_format, QKV_FORMATS)
-        )
-        mask_type = (
-            self.attn_mask_type if attn_mask_type is None else masks.mask_type_of(attn_mask_type)
-        )
+        layout, mask_type = self.qkv_format, self.attn_mask_type
+        if qkv_format is not None:
+            layout = _one_of("qkv_format", qkv_format, QKV_FORMATS)
+        if attn_mask_type is not None:
+            mask_type = masks.mask_type_of(attn_mask_type)
+        bias_type = _one_of("core_attention_bias_type", core_attention_bias_type, _BIAS_TYPES)
         q, k, v = self._checked(query_layer, key_layer, value_layer, layout)
         cached = inference_params is not None
         rule = self._rule(
-            layout,
-            mask_type,
-            window_size,
-            bottom_right_diagonal,
-            softcap,
-            core_attention_bias_type,
-            cached,
+            layout, mask_type, window_size, bottom_right_diagonal, softcap, bias_type, cached
         )
         if rule.packed:
             q, k, v = q[None], k[None], v[None]
@@ -272,7 +264,7 @@ class DotProductAttention(torch.nn.Module):
                 raise NotImplementedError("attn_mask_type='arbitrary' does not go with cp_group")
             hidden = masks.boolean_mask(attention_mask, (batch, heads, queries, keys), q)
 
-        if core_attention_bias_type in ("pre_scale_bias", "post_scale_bias"):
+        if bias_type in ("pre_scale_bias", "post_scale_bias"):
             if rule.packed or spread:
                 raise NotImplementedError("core_attention_bias does not go with 'thd' or cp_group")
             shape = batch, heads, queries, keys
@@ -282,11 +274,11 @@ class DotProductAttention(torch.nn.Module):
         elif core_attention_bias is not None:
             raise ValueError(
                 "core_attention_bias needs core_attention_bias_type 'pre_scale_bias' or "
-                f"'post_scale_bias', got {core_attention_bias_type!r}"
+                f"'post_scale_bias', got {bias_type!r}"
             )
-        if core_attention_bias_type == "alibi" or alibi_slopes is not None:
+        if bias_type == "alibi" or alibi_slopes is not None:
             sequences = batch if spans is None else spans.shape[0]
-            slopes = self._slopes(core_attention_bias_type, alibi_slopes, sequences, q)
+            slopes = self._slopes(bias_type, alibi_slopes, sequences, q)
         sinks = None if self.softmax_type == "vanilla" else self._sinks(q)
         if inference_params is not None:
             k, v = inference_params._append(self.layer_number, k, v, layout)
@@ -311,9 +303,8 @@ class DotProductAttention(torch.nn.Module):
             out, max_logit = attend(q, k, v, extras, rule)
         out = out.flatten(2)
         if hidden_queries is not None:
-            out = out.masked_fill(
-                (hidden_queries.T if rule.sequence_first else hidden_queries)[..., None], 0
-            )
+            rows = hidden_queries.T if rule.sequence_first else hidden_queries
+            out = out.masked_fill(rows[..., None], 0)
         if rule.packed:
             out = out.squeeze(0)
         return out if max_logit is None else (out, max_logit.to(out.dtype))
@@ -336,10 +327,8 @@ class DotProductAttention(torch.nn.Module):
                 "query_layer, key_layer and value_layer must share a floating-point dtype, "
                 f"got {dtype}, {k.dtype} and {v.dtype}"
             )
-        heads, groups = (
-            self.num_attention_heads // self.tp_size,
-            self.num_gqa_groups // self.tp_size,
-        )
+        heads = self.num_attention_heads // self.tp_size
+        groups = self.num_gqa_groups // self.tp_size
         key_size = self.hidden_size_per_attention_head_k
         q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
         for name, shape, count, size in (
@@ -381,8 +370,7 @@ class DotProductAttention(torch.nn.Module):
             bottom_right=bool(bottom_right),
             softcap=self.softcap if softcap is None else _softcap(softcap),
             dropout=self.attention_dropout if self.training else 0.0,
-            bias_first=_one_of("core_attention_bias_type", bias_type, _BIAS_TYPES)
-            == "pre_scale_bias",
+            bias_first=bias_type == "pre_scale_bias",
             sequence_first=layout == "sbhd",
             packed=layout == "thd",
             max_logit=self.return_max_logit,
