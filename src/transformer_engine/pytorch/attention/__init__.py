@@ -2,6 +2,12 @@
 
 from .dot_product_attention import DotProductAttention
 from .inference import InferenceParams
+from .multi_head_attention import MultiheadAttention
 from .rope import RotaryPositionEmbedding
 
-__all__ = ["DotProductAttention", "InferenceParams", "RotaryPositionEmbedding"]
+__all__ = [
+    "DotProductAttention",
+    "InferenceParams",
+    "MultiheadAttention",
+    "RotaryPositionEmbedding",
+]
