@@ -32,6 +32,9 @@ class _Current(threading.local):
         self.outer: list[Region] = []  # one for each open autocast
         self.skip: Tensor | None = None  # for CUDA graphs: see `Call.skip`
         self.ledgers = (Ledger(), Ledger())
+        self.player: Any = None  # of the checkpoint that is being repeated
+        self.phase: bool | None = None  # in `activation_recompute_forward`: whether it repeats
+        self.checkpointing = False  # inside that, or either pass of our `checkpoint`
 
 
 current = _Current()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import compiled
+from . import compiled, recompute
 from .context import current
 from .plan import Run, plan_for, run_forward
 from .site import Site, begin
@@ -27,8 +27,12 @@ def run(
     if torch.compiler.is_dynamo_compiling():
         return compiled.run(name, current.policy, site.handle, x, tensors, first, sizes)
     region = current.region
-    call = begin(site, region, x, first, sizes)
+    if recompute.is_possible():
+        call, region, repeats = recompute.start(site, region, x, first, sizes)
+    else:
+        call, repeats = begin(site, region, x, first, sizes), False
     if torch.is_grad_enabled():
         return _apply(functools.partial(plan_for, name, region.policy), call, x, *tensors)
-    plan = plan_for(name, region.policy, (False,) * (1 + len(tensors)))
+    # Weights that are cached now must also serve the backward pass of the repeat.
+    plan = plan_for(name, region.policy, (repeats and first is not None, *[False] * len(tensors)))
     return run_forward(plan, call, x, tensors)[0]

@@ -4,7 +4,7 @@ import collections
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -30,6 +30,8 @@ class Site:
         self.group: Any = None  # for tensor parallelism
         self.cache: dict[int, Encoded] = {}  # weights, by GEMM
         self.postponed: collections.deque[list[Callable[[], None]]] = collections.deque()
+        #: Calls in `activation_recompute_forward` that have yet to be repeated, oldest first.
+        self.waiting: collections.deque[Callable[[], Any]] = collections.deque()
         #: Weakly, a method that lists each GEMM's weights: compiled code's lack `main_grad`.
         self.weights: Callable[[], Any] = lambda: None
         # Compiled code names its site by a tensor's value, so that equal modules share the code.
@@ -44,6 +46,12 @@ class Site:
             (self.gemms,),
             dict(forward=self.forward, backward=self.backward, recipe=recipe),
         )
+
+    def with_cache(self, cache: dict[int, Encoded]) -> "Site":
+        """A stand-in that shares everything but the cached weights."""
+        site = object.__new__(Site)
+        vars(site).update(vars(self), cache=cache)
+        return site
 
     def states(self, length: int, device: torch.device) -> tuple[ScaleState, ScaleState]:
         """Both scale states, made or remade to have this length and device."""
@@ -81,6 +89,10 @@ def site_of(handle: Tensor) -> Site:
     return _sites[int(handle)]
 
 
+class Slots(Protocol):
+    def __getitem__(self, index: int, /) -> Slot: ...
+
+
 class _Stateless:
     def __getitem__(self, index: int) -> Slot:
         return NO_SLOT
@@ -89,8 +101,8 @@ class _Stateless:
 class Call:
     """One forward pass and its backward passes. Nothing large stays here between the two."""
 
-    forward_slots: Sequence[Slot] | _Stateless = _Stateless()
-    backward_slots: Sequence[Slot] | _Stateless = _Stateless()
+    forward_slots: Slots = _Stateless()
+    backward_slots: Slots = _Stateless()
     ledger: Ledger | None = None  # to flush after the backward pass
     #: While the stages run: a residual on its way, and the extra outputs or their gradients.
     branch: Any = None

@@ -6,6 +6,7 @@ from .attention.multi_head_attention import MultiheadAttention
 from .attention.rope import RotaryPositionEmbedding
 from .constants import DType
 from .cross_entropy import parallel_cross_entropy
+from .distributed.recompute import checkpoint
 from .module import GroupedLinear, LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from .permutation import (
     moe_permute,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..common.recipe import DelayedScaling, Recipe
-from ..engine import context
+from ..engine import context, recompute
 from ..engine.context import current
 from .utils import default_device, get_device_compute_capability
 
@@ -50,9 +50,11 @@ class autocast(contextlib.ContextDecorator):
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         region = context.switch(current.outer.pop())
-        if current.outer or error or self._graph:
+        if current.outer or error or self._graph or current.phase or recompute.in_backward():
             return
-        if region.calibrating or (region.enabled and torch.is_grad_enabled()):
+        if region.calibrating or (
+            region.enabled and (torch.is_grad_enabled() or recompute.will_be_repeated())
+        ):
             region.ledgers[0].flush()
 
 
