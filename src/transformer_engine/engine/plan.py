@@ -24,11 +24,17 @@ def blueprint(*stages: Stage) -> str:
     return name
 
 
+def chained(names: Sequence[str]) -> str:
+    """The name of several blueprints in a row. Unlike `blueprint`, torch.compile can trace it."""
+    return "\n".join(names)
+
+
 def plan_for(name: str, policy: str, needs: tuple[bool, ...]) -> "Plan":
     """`needs` says whether the input, and each tensor after it, needs a gradient."""
     plan = _PLANS.get((name, policy, needs))
     if plan is None:
-        plan = _PLANS[name, policy, needs] = Plan(_BLUEPRINTS[name], policy, needs)
+        stages = tuple(stage for part in name.split("\n") for stage in _BLUEPRINTS[part])
+        plan = _PLANS[name, policy, needs] = Plan(stages, policy, needs)
     return plan
 
 

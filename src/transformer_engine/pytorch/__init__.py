@@ -1,6 +1,6 @@
 """The public API."""
 
-from . import constants, fp8, module, optimizers, quantization, router, utils
+from . import constants, fp8, module, ops, optimizers, quantization, router, utils
 from .attention import DotProductAttention, InferenceParams
 from .attention.multi_head_attention import MultiheadAttention
 from .attention.rope import RotaryPositionEmbedding

@@ -1,4 +1,4 @@
-"""`LayerNorm` and `RMSNorm`."""
+"""The norms, which are both modules and fusible operations."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from ...engine.stages import Norm, Stage
 from ..utils import positive, resolve_device
-from .planned import PLAIN, NoExtraState, PlannedModule, resolve_dtype
+from .fusible import Chain, FusibleOperation, PlannedOperation
+from .planned import PLAIN, NoExtraState, resolve_dtype
 
 
-class _Norm(PlannedModule, NoExtraState):
+class _Norm(PlannedOperation, NoExtraState):
     _SETTINGS = frozenset({"eps", "zero_centered_gamma"})
     _CENTERED: bool
     weight: Tensor
@@ -56,9 +57,12 @@ class _Norm(PlannedModule, NoExtraState):
         stage = Norm(self._CENTERED, float(self.eps), bool(self.zero_centered_gamma))
         return [stage], ["weight", "bias" if self._CENTERED else None]
 
+    def _join(self, chain: Chain) -> bool:
+        return self.normalized_shape == (chain.width,) and chain.add(self, chain.width)
+
     def forward(self, inp: Tensor) -> Tensor:
         """Normalize the last dimensions. The result has the parameters' dtype, or autocast's."""
-        shape, tensors = self.normalized_shape, self._tensors(PLAIN)
+        shape, tensors = self.normalized_shape, self._parameters_for(inp)
         if len(shape) == 1:
             return self._execute(
                 PLAIN, self._checked(inp, tensors, shape[0], tensors[0].dtype), tensors
@@ -90,7 +94,7 @@ class RMSNorm(_Norm):
     _CENTERED = False
 
 
-class L2Normalization(NoExtraState):
+class L2Normalization(FusibleOperation, NoExtraState):
     """`x / sqrt(sum(x^2) + eps)` over the last dimension. The other arguments do nothing."""
 
     def __init__(

@@ -1,0 +1,85 @@
+"""Stages that only `ops` needs: another module's stage, and a rounding on its own."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..kernels import cast
+from ..kernels.formats import Scheme, Slot, Want
+from . import values
+from .policy import Policy
+from .site import Call, begin, site_of
+from .stages import Needs, Stage, Tensors
+from .values import Value
+
+#: For each call, those of its guests, by their sites' handles.
+_guests: "weakref.WeakKeyDictionary[Call, dict[int, Call]]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Guest(Stage):
+    """Runs `stage` on the scales of another site, whose handle it takes after `stage`'s tensors."""
+
+    stage: Stage
+
+    @property
+    def arity(self) -> int:
+        return self.stage.arity + 1
+
+    def prepare(self, policy: Policy, needs: Needs) -> Any:
+        return self.stage.prepare(policy, Needs(needs.input, needs.tensors[:-1]))
+
+    def forward(self, setup: Any, call: Call, x: Value, tensors: Tensors) -> tuple[Value, Tensors]:
+        *tensors, handle = tensors
+        if not handle.is_meta:
+            guest = _like(call, begin(site_of(handle), call.site.region, tensors[0], None, None))
+            _guests.setdefault(call, {})[int(handle)] = guest
+            call = guest
+        y, saved = self.stage.forward(setup, call, x, tensors)
+        return y, (*saved, handle)
+
+    def backward(self, setup: Any, call: Call, dy: Value, saved: Tensors) -> tuple[Any, Tensors]:
+        *saved, handle = saved
+        if not call.compiled:
+            call = _guests[call][int(handle)]
+        elif not handle.is_meta:
+            call = _like(call, Call(site_of(handle), handle, None, None))
+            call.use_scales()
+            call.weights = call.site.weights()()
+        dx, grads = self.stage.backward(setup, call, dy, saved)
+        return dx, (*grads, None)
+
+
+def _like(host: Call, guest: Call) -> Call:
+    guest.shape, guest.dtype, guest.compiled = host.shape, host.dtype, host.compiled
+    return guest
+
+
+@dataclass(frozen=True)
+class Quantize(Stage):
+    """Rounds the value as a linear stage's input, and its gradient as that of its output."""
+
+    on_forward: bool
+    on_backward: bool
+
+    def prepare(self, policy: Policy, needs: Needs) -> Policy:
+        return policy
+
+    def forward(
+        self, setup: Policy, call: Call, x: Value, tensors: Tensors
+    ) -> tuple[Value, Tensors]:
+        return _rounded(x, setup.input, call.forward_slots[0]) if self.on_forward else x, ()
+
+    def backward(self, setup: Policy, call: Call, dy: Value, saved: Tensors) -> tuple[Any, Tensors]:
+        return _rounded(dy, setup.gradient, call.backward_slots[0]) if self.on_backward else dy, ()
+
+
+def _rounded(value: Value, scheme: Scheme, slot: Slot) -> Tensor:
+    x = values.tensor(value)
+    if scheme.scaling == "none":
+        return x
+    row = cast.cast(x, Want(scheme), slot).row
+    assert row is not None
+    return cast.decode(row, x.dtype)[:, : x.shape[1]].contiguous()

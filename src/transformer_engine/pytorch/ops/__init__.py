@@ -1,0 +1,37 @@
+"""Small operations, which `Sequential` fuses as the modules' own parts are fused."""
+
+from ..module.fusible import FusibleOperation
+from ..module.norms import L2Normalization, LayerNorm, RMSNorm
+from .activations import (
+    GEGLU,
+    GELU,
+    GLU,
+    QGEGLU,
+    QGELU,
+    ClampedSwiGLU,
+    ReGLU,
+    ReLU,
+    SiLU,
+    SReGLU,
+    SReLU,
+    SwiGLU,
+)
+from .basic import (
+    AddExtraInput,
+    ConstantScale,
+    Dropout,
+    Identity,
+    MakeExtraOutput,
+    Quantize,
+    Reshape,
+)
+from .collectives import AllGather, AllReduce, ReduceScatter
+from .linear import BasicLinear, Bias, Linear
+from .sequential import Sequential
+
+__all__ = [
+    "GEGLU", "GELU", "GLU", "QGEGLU", "QGELU", "AddExtraInput", "AllGather", "AllReduce",
+    "BasicLinear", "Bias", "ClampedSwiGLU", "ConstantScale", "Dropout", "FusibleOperation",
+    "Identity", "L2Normalization", "LayerNorm", "Linear", "MakeExtraOutput", "Quantize", "RMSNorm",
+    "ReGLU", "ReLU", "ReduceScatter", "Reshape", "SReGLU", "SReLU", "Sequential", "SiLU", "SwiGLU",
+]  # fmt: skip

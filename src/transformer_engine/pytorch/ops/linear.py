@@ -1,0 +1,231 @@
+"""`BasicLinear`, `Bias`, and `Linear`, which is the two together."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ...engine.operations import Guest
+from ...engine.stages import Stage
+from ..module.base import TransformerEngineBaseModule
+from ..module.fusible import Chain, FusibleOperation, PlannedOperation
+from ..module.planned import PLAIN, NoExtraState, autocast_dtype, resolve_dtype
+from ..utils import default_device, divide, one_of, positive, resolve_device
+from .collectives import AllReduce, ReduceScatter
+from .sequential import Composite
+
+_initialize = functools.partial(nn.init.kaiming_uniform_, a=5**0.5)  # as `nn.Linear` does
+# A GEMM may add the next operation's bias, and may run in a plan that an earlier GEMM hosts.
+_GUEST, _BIASED = "guest", "+bias"
+
+
+def _group(mode: str | None, group: Any) -> Any:
+    """The group that shares a weight: by default all ranks, and None if it has only one."""
+    if one_of("tensor_parallel_mode", mode, (None, "column", "row")) is None:
+        return None
+    return None if dist.get_world_size(group) == 1 else group or dist.group.WORLD
+
+
+class BasicLinear(TransformerEngineBaseModule, PlannedOperation):
+    """`y = x @ weight.T` in the weight's dtype or `torch.autocast`'s, quantized under `autocast`.
+
+    Args:
+        in_features, out_features: Sizes over all tensor-parallel ranks.
+        tensor_parallel_mode: Split the weight's rows ("column") or columns ("row") over
+            `tensor_parallel_group`, which is all ranks by default.
+        sequence_parallel: Outside the layer, ranks hold shares of the first dimension.
+        rng_state_tracker_function: Initialize the weight under a fork of the tracker it returns.
+        accumulate_into_main_grad: Add the weight's gradient to `weight.main_grad`, not `.grad`.
+        userbuffers_options: A tuning hint, which does nothing.
+    """
+
+    weight: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        tensor_parallel_mode: str | None = None,
+        tensor_parallel_group: Any = None,
+        sequence_parallel: bool = False,
+        rng_state_tracker_function: Callable[[], Any] | None = None,
+        accumulate_into_main_grad: bool = False,
+        userbuffers_options: dict[str, Any] | None = None,
+    ) -> None:
+        group = _group(tensor_parallel_mode, tensor_parallel_group)
+        super().__init__(
+            tp_group=group, sequence_parallel=sequence_parallel, bias=False,
+            get_rng_state_tracker=rng_state_tracker_function,
+            fuse_wgrad_accumulation=accumulate_into_main_grad,
+        )  # fmt: skip
+        self.tensor_parallel_mode = mode = None if group is None else tensor_parallel_mode
+        self.tensor_parallel_group, self.tensor_parallel_size = group, self.tp_size
+        self.in_features, self.out_features = in_features, out_features
+        self.local_in_features = self._shard("in_features", in_features, mode == "row")
+        self.local_out_features = self._shard("out_features", out_features, mode == "column")
+        device = resolve_device(device)
+        self._add_linear(
+            [("weight", "bias", self.local_out_features)], self.local_in_features, mode,
+            _initialize, device=device, dtype=resolve_dtype(dtype),
+        )  # fmt: skip
+        for variant in (PLAIN + _BIASED, _GUEST, _GUEST + _BIASED):
+            self._offer(variant)
+        self._finish(device)
+
+    def _stages(self, variant: str) -> tuple[Sequence[Stage], Sequence[str | None]]:
+        stage = self._linear_stage(0, self.tensor_parallel_mode, variant.endswith(_BIASED))
+        return [Guest(stage) if variant.startswith(_GUEST) else stage], ["weight"]
+
+    def _join(self, chain: Chain) -> bool:
+        variant = _GUEST if chain.has_gemm else PLAIN
+        if chain.width != self.local_in_features or not chain.add(
+            self, self.local_out_features, variant
+        ):
+            return False
+        if chain.has_gemm:
+            chain.tensors.append(self._site.handle)
+        else:
+            chain.host, chain.has_gemm = self, True
+        chain.linear, chain.same_rows = self, chain.same_rows and not self.sequence_parallel
+        return True
+
+    def _take_bias(self, chain: Chain, bias: Tensor) -> None:
+        """Have this operation, the last of `chain`, add `bias`."""
+        is_guest = chain.names[-1] == self._blueprints[_GUEST]
+        chain.names[-1] = self._blueprints[(_GUEST if is_guest else PLAIN) + _BIASED]
+        chain.tensors.insert(len(chain.tensors) - is_guest, bias)
+        chain.linear = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        tensors = self._parameters_for(input)
+        x = self._checked(input, tensors, self.local_in_features, tensors[0].dtype)
+        return self._execute(PLAIN, x, tensors)[0]
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}"
+
+
+class Bias(FusibleOperation, NoExtraState):
+    """Adds `bias`, which starts at 0. With `tensor_parallel`, the group's ranks share `size`."""
+
+    def __init__(
+        self,
+        size: int,
+        *,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        tensor_parallel: bool = False,
+        tensor_parallel_group: Any = None,
+    ) -> None:
+        super().__init__()
+        ranks = dist.get_world_size(tensor_parallel_group) if tensor_parallel else 1
+        self.size = positive("size", size)
+        self.local_size = divide("size", size, "the number of ranks", ranks)
+        self.bias = nn.Parameter(
+            torch.zeros(self.local_size, device=resolve_device(device), dtype=resolve_dtype(dtype))
+        )
+
+    def reset_parameters(self) -> None:
+        """Zero the bias. On the meta device, it first moves to the default device."""
+        if self.bias.is_meta:
+            data = torch.empty_like(self.bias, device=default_device())
+            self.bias = nn.Parameter(data, self.bias.requires_grad)
+        nn.init.zeros_(self.bias)
+
+    def _bias_for(self, x: Tensor) -> Tensor:
+        if self.bias.is_meta and not x.is_meta:
+            self.reset_parameters()
+        return self.bias
+
+    def _join(self, chain: Chain) -> bool:
+        bias = self._bias_for(chain.x)
+        if chain.linear is None or bias.shape != (chain.width,) or not chain.admits([bias]):
+            return False
+        chain.linear._take_bias(chain, bias)
+        return True
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.shape[-1:] != (self.local_size,):
+            raise ValueError(
+                f"Bias takes an input whose last dimension is {self.local_size}, "
+                f"got {list(input.shape)}"
+            )
+        bias = self._bias_for(input)
+        return input + (bias.to(input.dtype) if autocast_dtype(input) else bias)
+
+    def extra_repr(self) -> str:
+        return str(self.size)
+
+
+class Linear(Composite):
+    """`BasicLinear`, whose arguments it shares, and then `Bias` if `bias`.
+
+    In "row" mode each rank adds its own bias before the ranks' results are summed.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        tensor_parallel_mode: str | None = None,
+        tensor_parallel_group: Any = None,
+        sequence_parallel: bool = False,
+        rng_state_tracker_function: Callable[[], Any] | None = None,
+        accumulate_into_main_grad: bool = False,
+    ) -> None:
+        group = _group(tensor_parallel_mode, tensor_parallel_group)
+        mode = None if group is None else tensor_parallel_mode
+        if mode == "row":
+            ranks = dist.get_world_size(group)
+            in_features = divide("in_features", in_features, "the number of ranks", ranks)
+        where: dict[str, Any] = dict(device=device, dtype=dtype, tensor_parallel_group=group)
+        ops: list[FusibleOperation] = [
+            BasicLinear(
+                in_features,
+                out_features,
+                tensor_parallel_mode=None if mode == "row" else mode,
+                sequence_parallel=sequence_parallel,
+                rng_state_tracker_function=rng_state_tracker_function,
+                accumulate_into_main_grad=accumulate_into_main_grad,
+                **where,
+            )
+        ]
+        if bias:
+            ops.append(Bias(out_features, tensor_parallel=mode == "column", **where))
+        if mode == "row":
+            ops.append(ReduceScatter(group) if sequence_parallel else AllReduce(group))
+        super().__init__(ops)
+        self._has_bias = bool(bias)
+
+    @property
+    def weight(self) -> Any:
+        """That of the `BasicLinear`. Setting it sets that one."""
+        return self.basic_ops[0].weight
+
+    @property
+    def bias(self) -> Any:
+        """That of the `Bias`, or None. Setting it sets that one."""
+        return self.basic_ops[1].bias if self._has_bias else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" or (name == "bias" and self._has_bias):
+            setattr(self.basic_ops[name == "bias"], name, value)
+        elif name != "bias":
+            super().__setattr__(name, value)
+        elif value is not None:
+            raise ValueError("cannot set the bias of a Linear that was made with bias=False")
+
+    def reset_parameters(self) -> None:
+        """Initialize the parameters. Any on the meta device first move to the default device."""
+        for op in list(self.basic_ops)[: 1 + self._has_bias]:
+            op.reset_parameters()  # type: ignore[operator]
