@@ -1,22 +1,40 @@
-"""A GEMM and the activation and cast that follow it."""
+"""A GEMM and the activation and cast that follow it: one kernel on Hopper, or else two."""
 
+import torch
 from torch import Tensor
 
+from . import gpu
 from .activation import Activation
-from .cast import Prologue, cast
+from .cast import Prologue, cast, per_tensor
 from .formats import Encoded, Slot, Want
-from .gemm import Product, gemm
+from .gemm import Product, gemm, hopper_for
 
 
 def gemm_activation(
     product: Product, z: Tensor, activation: Activation, want: Want, slot: Slot
 ) -> Encoded:
     """Write the product to `z`, and encode its activation."""
-    return cast(gemm(product, out=z), want, slot, Prologue("activation", None, activation))
+    scaling, prologue = want.scheme.scaling, Prologue("activation", None, activation)
+    rows, cols = z.shape[0], prologue.width(z)
+    chip = hopper_for(product)
+    if chip is None or cols % 16 or not (scaling == "tensor" or (scaling == "given" and want.row)):
+        return cast(gemm(product, out=z), want, slot, prologue)
+    if scaling == "tensor":  # its scale is not known until the last tile is done
+        amax = z.new_zeros(1, dtype=torch.float32)
+        gpu.hopper.gemm(product, chip, z, None, "activation", activation, slot=Slot(amax=amax))
+        return cast(z, want, slot, prologue, amax)
+    out = per_tensor(want, rows, cols, z)
+    gpu.hopper.gemm(product, chip, z, None, "activation", activation, out, slot)
+    return out
 
 
 def gemm_activation_gradient(
     product: Product, z: Tensor, activation: Activation, want: Want, slot: Slot
 ) -> Encoded:
     """Encode the gradient of an activation at `z`. The product is that of its output."""
-    return cast(z, want, slot, Prologue("gradient", None, activation, gemm(product)))
+    chip = hopper_for(product)
+    if chip is None or want.scheme.scaling != "given" or not (want.row and z.is_contiguous()):
+        return cast(z, want, slot, Prologue("gradient", None, activation, gemm(product)))
+    out = per_tensor(want, z.shape[0], z.shape[1], z)
+    gpu.hopper.gemm(product, chip, None, z, "gradient", activation, out, slot)
+    return out

@@ -12,6 +12,7 @@ from .formats import E5M2, HIGH_PRECISION, MICROSCALED, PER_TENSOR, Operand
 
 #: Below this many multiplications the host's time decides, and a Triton launch takes less of it.
 SMALL = 2**30
+_HALVES = (torch.bfloat16, torch.float16)
 
 
 class Product(NamedTuple):
@@ -33,6 +34,8 @@ def gemm(product: Product, addend: Tensor | None = None, out: Tensor | None = No
     if chip and a.data.shape[1]:
         if not is_native(a, b):
             return _emulated(product, addend, out, chip)
+        if addend is not None and (y := _with_epilogue(product, addend, out)) is not None:
+            return y
         if not _suits_cublas(product, out, chip):
             return gpu.gemm.gemm(product, addend, out, chip)
         return _cublas(product, addend, out)
@@ -60,6 +63,32 @@ def is_native(a: Operand, b: Operand) -> bool:
     if a.scheme.scaling in PER_TENSOR:
         return b.scheme.scaling in PER_TENSOR
     return a.scheme.scaling in ("block", "tile") and b.scheme.scaling in ("block", "tile")
+
+
+def hopper_for(product: Product, dtypes: tuple[torch.dtype, ...] = _HALVES) -> Chip | None:
+    """The chip, if the GEMM with fused epilogues takes this product."""
+    a, b, dtype, _, _ = product
+    chip = fp8_chip_of(a.data)
+    if chip is None or chip.arch != 90 or dtype not in dtypes or not gpu.hopper.AVAILABLE:
+        return None
+    (rows, depth), cols = a.data.shape, b.data.shape[0]
+    # A tile's offsets must fit 32 bits.
+    fits = 0 < rows < 2**24 and 0 < cols < 2**23 and cols % 16 == 0 and depth > 0
+    return chip if fits and a.scheme.scaling in PER_TENSOR and is_native(a, b) else None
+
+
+def _with_epilogue(product: Product, addend: Tensor, out: Tensor | None) -> Tensor | None:
+    accumulates = addend is out
+    chip = hopper_for(product, (torch.float32,) if accumulates else _HALVES)
+    if chip is None or not addend.is_contiguous() or addend.dtype != product.dtype:
+        return None
+    if accumulates:
+        gpu.hopper.gemm(product, chip, out, kind="accumulate")
+    elif out is None:
+        gpu.hopper.gemm(product, chip, out := torch.empty_like(addend), addend)
+    else:
+        return None
+    return out
 
 
 def _deliver(y: Tensor, dtype: torch.dtype, addend: Tensor | None, out: Tensor | None) -> Tensor:

@@ -8,6 +8,8 @@ from .constants import DType
 from .cross_entropy import parallel_cross_entropy
 from .distributed.recompute import checkpoint
 from .module import GroupedLinear, LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
+from .module.fp8_padding import Fp8Padding
+from .module.fp8_unpadding import Fp8Unpadding
 from .permutation import (
     moe_permute,
     moe_permute_with_probs,

@@ -14,7 +14,8 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def _sigmoid(x: tl.tensor, GAIN: tl.constexpr) -> tl.tensor:
-    return 1 / (1 + tl.exp2(x * (-GAIN * _LOG2_E)))
+    root = tl.rsqrt(1 + tl.exp2(x * (-GAIN * _LOG2_E)))  # fewer instructions than a division
+    return root * root
 
 
 @triton.jit

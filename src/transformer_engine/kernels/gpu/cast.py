@@ -15,8 +15,8 @@ from . import activation, groups, norm, scales, sums
 from .launch import Count, Pointer, Scalars, Size, Stride, kernel
 
 ROWS = tl.constexpr(tables.GROUP_TILE)
-_NO_ACTIVATION = Activation("")
-_NOTHING = Encoded(None, None)
+NO_ACTIVATION = Activation("")
+NOTHING = Encoded(None, None)
 _BLOCK_CEILINGS = {d: torch.finfo(d).max for d in (torch.float32, torch.bfloat16, torch.float16)}
 
 
@@ -174,7 +174,7 @@ def encode(
         centered, _, plus_one, gamma, beta, other = normed
     elif other is not None:
         other = other.contiguous()
-    function = function or _NO_ACTIVATION
+    function = function or NO_ACTIVATION
     if function.gated:
         cols //= 2
 
@@ -220,7 +220,7 @@ def raise_amax(
     grouped: tables.Groups | None = None, sources: Tensor | None = None,
 ) -> None:  # fmt: skip
     rounds = prologue.kind in ("norm", "gradient")
-    encode(x, HIGH_PRECISION, _NOTHING, Slot(amax=amax), prologue, grouped, sources, rounds)
+    encode(x, HIGH_PRECISION, NOTHING, Slot(amax=amax), prologue, grouped, sources, rounds)
 
 
 @kernel

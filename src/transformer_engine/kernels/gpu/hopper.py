@@ -1,0 +1,393 @@
+"""Hopper's per-tensor FP8 GEMM, whose epilogue runs beside the next tile's multiplications.
+
+A program stays on its processor and has four roles, which meet at barriers in shared memory:
+
+    loader -> a ring of operand tiles -> two multipliers -> one rounded 128x256 tile -> finisher
+
+Each multiplier has 64 of the rows, so one can add up partial sums while the other multiplies.
+The finisher does whatever follows the GEMM, in blocks of 64x64: a residual, or an activation or
+its gradient and then a cast to both orientations.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from ..activation import Activation
+from ..backend import Chip
+from ..formats import NO_SLOT, Encoded, Slot
+from ..gemm import Product
+from . import activation, scales, sums
+from .cast import NO_ACTIVATION, NOTHING
+from .gemm import tile_at
+from .launch import Count, Pointer, Scalars, Size, Tiles, kernel
+
+AVAILABLE = not triton.knobs.runtime.interpret  # Gluon has no interpreter
+STAGES = tl.constexpr(3)
+_OPERANDS = tl.constexpr(gl.NVMMASharedLayout(128, 8))
+_ROUNDED = tl.constexpr(gl.NVMMASharedLayout(128, 16))
+_HALF = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+_WIDE = tl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+
+@gluon.constexpr_function
+def _patches(height: int, order: int) -> gl.DistributedLinearLayout:
+    """A block of `height` x 64, in which a thread has 4 rows by `height / 8` columns.
+
+    Both orientations of the bytes then go straight from registers to memory. `order` says which
+    one is consecutive in the registers.
+    """
+    down, across = [[1, 0], [2, 0]], [[0, 1], [0, 2], [0, 4]][: 3 if height == 64 else 2]
+    lanes = [[0, height // 8], [0, height // 4], [4, 0], [8, 0], [16, 0]]
+    warps = [[0, 32], [32, 0]] if height == 64 else [[0, 16], [0, 32]]
+    registers = across + down if order else down + across
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [height, 64])
+
+
+@gluon.jit
+def _count(shape: tl.tuple) -> tl.tensor:
+    """`shape` is rows, columns, depth, the columns that a tile advances, and those between halves."""
+    return gl.cdiv(shape[0], 128) * gl.cdiv(shape[1], shape[3])
+
+
+@gluon.jit
+def _corner(index: tl.tensor, shape: tl.tuple) -> tl.tuple:
+    """A tile's first row, and the first column of each half."""
+    rows, cols, _, advance, gap, _ = shape
+    down, across = tile_at(index, gl.cdiv(rows, 128), gl.cdiv(cols, advance), shape[5])
+    return down * 128, across * advance, across * advance + gap
+
+
+@gluon.jit
+def _next(stage: tl.tensor, phase: tl.tensor) -> tl.tuple:
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _loader(a: tl.tensor, b: tl.tensor, ring: tl.tuple, shape: tl.tuple) -> None:
+    a_tiles, b_tiles, loaded, consumed = ring
+    lefts = a_tiles._reinterpret(a.dtype, [STAGES, 128, 128], _OPERANDS)
+    stage, phase = 0, 1
+    for index in range(gl.program_id(0), _count(shape), gl.num_programs(0)):
+        top, first, second = _corner(index, shape)
+        for k in range(0, shape[2], 128):
+            mbarrier.wait(consumed.index(stage), phase)
+            done = loaded.index(stage)
+            mbarrier.expect(done, 3 * 128 * 128)
+            tma.async_copy_global_to_shared(a, [top, k], done, lefts.index(stage))
+            tma.async_copy_global_to_shared(b, [first, k], done, b_tiles.index(2 * stage))
+            tma.async_copy_global_to_shared(b, [second, k], done, b_tiles.index(2 * stage + 1))
+            stage, phase = _next(stage, phase)
+
+
+@gluon.jit
+def _partial(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    unused = gl.zeros([64, 128], gl.float32, _HALF)
+    product = hopper.warpgroup_mma(a, b, unused, use_acc=False, is_async=True)
+    return hopper.warpgroup_mma_wait(0, deps=(product,))
+
+
+@gluon.jit
+def _deliver(
+    acc: tl.tensor, top: tl.tensor, start: tl.tensor, end: tl.tensor, to: tl.tensor,
+    alpha: tl.tensor, bias: tl.tensor, totals: tl.tensor, rows: tl.tensor,
+) -> None:  # fmt: skip
+    """Scale half a tile, and round it into shared memory or add it to float32 totals."""
+    acc *= alpha
+    n = start + gl.arange(0, 128, gl.SliceLayout(0, _HALF))
+    if bias is not None:
+        acc += gl.load(bias + n, n < end, other=0.0).to(to.dtype).to(gl.float32)[None, :]
+    if totals is None:
+        to.store(acc.to(to.dtype))
+    else:
+        # Each element is added to once, so the result repeats; the atomic only saves a wait.
+        m = top + gl.arange(0, 64, gl.SliceLayout(1, _HALF))
+        at = totals + m.to(gl.int64)[:, None] * end + n[None, :]
+        gl.atomic_add(at, acc, (m < rows)[:, None] & (n < end)[None, :], sem="relaxed")
+
+
+@gluon.jit
+def _multiplier(
+    ring: tl.tuple, handover: tl.tuple, shape: tl.tuple, terms: tl.tuple,
+    bias: tl.tensor, totals: tl.tensor, SPLIT: tl.constexpr, WHICH: tl.constexpr,
+) -> None:  # fmt: skip
+    a_tiles, b_tiles, loaded, consumed = ring
+    rounded, ready, finished = handover
+    rows, cols, depth = shape[0], shape[1], shape[2]
+    a_scale, b_scale, width = terms
+    stage, phase, turn = 0, 0, 1
+    for index in range(gl.program_id(0), _count(shape), gl.num_programs(0)):
+        left = gl.zeros([64, 128], gl.float32, _HALF)
+        right = gl.zeros([64, 128], gl.float32, _HALF)
+        for _k in range(0, depth, 128):
+            mbarrier.wait(loaded.index(stage), phase)
+            a = a_tiles.index(2 * stage + WHICH)
+            b_left = b_tiles.index(2 * stage).permute((1, 0))
+            b_right = b_tiles.index(2 * stage + 1).permute((1, 0))
+            if SPLIT:
+                left += _partial(a, b_left)
+                last = _partial(a, b_right)
+                mbarrier.arrive(consumed.index(stage))
+                right += last
+            else:
+                one = hopper.warpgroup_mma(a, b_left, left, is_async=True)
+                two = hopper.warpgroup_mma(a, b_right, right, is_async=True)
+                left, right = hopper.warpgroup_mma_wait(0, deps=(one, two))
+                mbarrier.arrive(consumed.index(stage))
+            stage, phase = _next(stage, phase)
+
+        alpha = gl.load(a_scale) * gl.load(b_scale)
+        top, first, second = _corner(index, shape)
+        if totals is None:
+            mbarrier.wait(finished.index(WHICH), turn)
+        top += 64 * WHICH
+        _deliver(left, top, first, cols, rounded.index(2 * WHICH), alpha, bias, totals, rows)
+        _deliver(right, top, second, width, rounded.index(2 * WHICH + 1), alpha, bias, totals, rows)
+        if totals is None:
+            mbarrier.arrive(ready.index(WHICH))
+        turn ^= 1
+
+
+@gluon.jit
+def _block(
+    top: tl.tensor, start: tl.tensor, shape: tl.tuple, width: tl.tensor,
+    HEIGHT: tl.constexpr, LAYOUT: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A block's offset in a matrix of `width`, its elements' offsets from that, and their mask."""
+    m = gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))[:, None]
+    n = gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))[None, :]
+    mask = (m < shape[0] - top) & (n < shape[1] - start)
+    return top.to(gl.int64) * width + start, m * width + n, mask
+
+
+@gluon.jit
+def _prefetch(
+    x: tl.tensor, top: tl.tensor, start: tl.tensor, shape: tl.tuple, GATED: tl.constexpr
+) -> None:
+    """Bring 32 x 256 elements of `x` into the L2 cache, and their twins in the second half."""
+    rows, cols = shape[0], shape[1]
+    i = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    m, n = gl.minimum(top + i // 4, rows - 1), gl.minimum(start + i % 4 * 64, cols - 1)
+    for half in gl.static_range(2 if GATED else 1):
+        at = x + (m.to(gl.int64) * (2 if GATED else 1) + half) * cols + n
+        gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], gl.int32, False, 1)
+
+
+@gluon.jit
+def _own_amax(v: tl.tensor) -> tl.tensor:
+    """That of each thread's own elements, which needs no exchange."""
+    HEIGHT: tl.constexpr = v.shape[0]
+    return gl.max(gl.max(gl.abs(v).reshape(HEIGHT // 4, 4, 512 // HEIGHT, HEIGHT // 8), 3), 1)
+
+
+@gluon.jit
+def _encode(
+    v: tl.tensor, top: tl.tensor, start: tl.tensor, shift: tl.tensor, width: tl.tensor,
+    shape: tl.tuple, scale: tl.tensor,
+    row: tl.tensor, col: tl.tensor, partials: tl.tensor, col_width: tl.tensor,
+) -> None:  # fmt: skip
+    """Write a block whose columns are `shift` further on, in a result of `width`."""
+    HEIGHT: tl.constexpr = v.shape[0]
+    BY_ROWS: tl.constexpr = _patches(HEIGHT, 1)
+    if partials is not None:
+        n = start + gl.arange(0, 64, gl.SliceLayout(0, BY_ROWS))
+        at = partials + (top // HEIGHT).to(gl.int64) * width + shift + n
+        gl.store(at, gl.sum(v, 0), n < shape[1])
+    if row is not None:
+        q = (v * scale).to(row.dtype.element_ty)
+        corner, within, mask = _block(top, start, shape, width, HEIGHT, BY_ROWS)
+        gl.store(row + (corner + shift) + within, q, mask)
+        if col is not None:
+            BY_COLS: tl.constexpr = _patches(HEIGHT, 0)
+            m = gl.arange(0, HEIGHT, gl.SliceLayout(1, BY_COLS))[:, None]
+            n = gl.arange(0, 64, gl.SliceLayout(0, BY_COLS))[None, :]
+            at = col + ((start + shift).to(gl.int64) * col_width + top) + (n * col_width + m)
+            q = gl.convert_layout(q, BY_COLS, assert_trivial=True)
+            gl.store(at, q, (m < col_width - top) & (n < shape[1] - start))
+
+
+@gluon.jit
+def _finisher(
+    handover: tl.tuple, shape: tl.tuple, out: tl.tensor, other: tl.tensor,
+    row: tl.tensor, col: tl.tensor, partials: tl.tensor,
+    given: tl.tensor, amax: tl.tensor, scale_inv: tl.tensor, col_width: tl.tensor,
+    KIND: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr, OFFSET: tl.constexpr, HEIGHT: tl.constexpr, PREFETCH: tl.constexpr,
+) -> None:  # fmt: skip
+    """`out` takes the product. `other` is a residual, or the activation's input for a gradient."""
+    rounded, ready, finished = handover
+    PAIRED: tl.constexpr = GATED and KIND == "activation"
+    LAYOUT: tl.constexpr = _WIDE if KIND == "none" else _patches(HEIGHT, 1)
+    DOWN: tl.constexpr = 64 // HEIGHT
+    ACROSS: tl.constexpr = 2 if PAIRED else 4
+    blocks = rounded._reinterpret(rounded.dtype, [8 * DOWN, HEIGHT, 64], _ROUNDED)
+    cols = shape[1]
+    width = 2 * cols if GATED else cols
+    scale = 1.0
+    if given is not None:
+        scale = gl.load(given)
+        gl.store(scale_inv, gl.div_rn(gl.to_tensor(1.0), scale), gl.program_id(0) == 0)
+    largest = _own_amax(gl.zeros([HEIGHT, 64], gl.float32, _patches(HEIGHT, 1)))
+    turn, tiles = 0, 0 if KIND == "accumulate" else _count(shape)
+    for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        tile_top, first, _second = _corner(index, shape)
+        if PREFETCH and other is not None:
+            for ahead in gl.static_range(HEIGHT // 32):
+                _prefetch(other, tile_top + 32 * ahead, first, shape, GATED)
+        for step in range(2 * DOWN * ACROSS):
+            band, across = step // ACROSS, step % ACROSS
+            which, top, start = band // DOWN, tile_top + HEIGHT * band, first + 64 * across
+            corner, within, mask = _block(top, start, shape, width, HEIGHT, LAYOUT)
+            if other is not None:
+                z = gl.load(other + corner + within, mask, other=0.0)
+                if GATED:
+                    twin = gl.load(other + (corner + cols) + within, mask, other=0.0)
+                if PREFETCH:
+                    if (across < HEIGHT // 32) & (band < 2 * DOWN - 1):
+                        _prefetch(other, top + HEIGHT + 32 * across, first, shape, GATED)
+            mbarrier.wait(ready.index(which), turn)
+            block = (4 * which + across) * DOWN + band % DOWN
+            y = blocks.index(block).load(LAYOUT)
+            if PAIRED:
+                twin = blocks.index(block + 2 * DOWN).load(LAYOUT)
+            mbarrier.arrive(finished.index(which), pred=(step + 1) % (DOWN * ACROSS) == 0)
+
+            if KIND == "none":
+                if other is not None:
+                    y = (y.to(gl.float32) + z.to(gl.float32)).to(y.dtype)
+                gl.store(out + corner + within, y, mask)
+            elif KIND != "accumulate":
+                if KIND == "activation":
+                    gl.store(out + corner + within, y, mask)
+                    if GATED:
+                        gl.store(out + (corner + cols) + within, twin, mask)
+                        v = activation.gated(
+                            y.to(gl.float32), twin.to(gl.float32), FUNCTION, ALPHA, LIMIT, OFFSET
+                        )
+                    else:
+                        v = activation.plain(y.to(gl.float32), FUNCTION, ALPHA)
+                    v = gl.where(mask, v, 0.0)
+                elif GATED:
+                    v, second = activation.gated_gradient(
+                        z.to(gl.float32), twin.to(gl.float32), y.to(gl.float32),
+                        FUNCTION, ALPHA, LIMIT, OFFSET,
+                    )  # fmt: skip
+                    v, second = v.to(y.dtype).to(gl.float32), second.to(y.dtype).to(gl.float32)
+                    largest = gl.maximum(largest, _own_amax(second))
+                    _encode(
+                        second, top, start, cols, width, shape, scale, row, col, partials, col_width
+                    )
+                else:
+                    v = activation.plain_gradient(
+                        z.to(gl.float32), y.to(gl.float32), FUNCTION, ALPHA
+                    )
+                largest = gl.maximum(largest, _own_amax(v))
+                _encode(
+                    v,
+                    top,
+                    start,
+                    0,
+                    cols if PAIRED else width,
+                    shape,
+                    scale,
+                    row,
+                    col,
+                    partials,
+                    col_width,
+                )
+        turn ^= 1
+    if amax is not None:
+        scales.record(amax, gl.max(gl.max(largest, 1), 0))
+
+
+@kernel
+@gluon.jit
+def _hopper_gemm(
+    a: Tiles, b: Tiles, a_scale: Scalars, b_scale: Scalars, bias: Pointer, totals: Pointer,
+    out: Pointer, other: Pointer, row: Pointer, col: Pointer, partials: Pointer,
+    given: Scalars, amax: Scalars, scale_inv: Scalars,
+    rows: Count, cols: Size, depth: Count, col_width: Size,
+    BF16: tl.constexpr, SPLIT: tl.constexpr, KIND: tl.constexpr,
+    FUNCTION: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr, BAND: tl.constexpr, REGISTERS: tl.constexpr, PREFETCH: tl.constexpr,
+    HEIGHT: tl.constexpr,
+) -> None:  # fmt: skip
+    """`cols` is the product's width, or half of it before a gated activation."""
+    a_tiles = gl.allocate_shared_memory(a.dtype, [2 * STAGES, 64, 128], _OPERANDS)
+    b_tiles = gl.allocate_shared_memory(b.dtype, [2 * STAGES, 128, 128], _OPERANDS)
+    rounded = gl.allocate_shared_memory(gl.bfloat16 if BF16 else gl.float16, [4, 64, 128], _ROUNDED)
+    loaded = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    consumed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    ready = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    finished = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(loaded.index(stage), count=1)
+        mbarrier.init(consumed.index(stage), count=2)
+    for which in gl.static_range(2):
+        mbarrier.init(ready.index(which), count=1)
+        mbarrier.init(finished.index(which), count=1)
+    hopper.fence_async_shared()
+
+    # Before a gate, a tile's two halves come from the product's two halves.
+    if GATED and KIND == "activation":
+        shape, terms = (rows, cols, depth, 128, cols, BAND), (a_scale, b_scale, 2 * cols)
+    else:
+        shape, terms = (rows, cols, depth, 256, 128, BAND), (a_scale, b_scale, cols)
+    ring, handover = (a_tiles, b_tiles, loaded, consumed), (rounded, ready, finished)
+    gl.warp_specialize(
+        [
+            (_finisher, (
+                handover, shape, out, other, row, col, partials, given, amax, scale_inv, col_width,
+                KIND, FUNCTION, GATED, ALPHA, LIMIT, OFFSET, HEIGHT, PREFETCH,
+            )),
+            (_multiplier, (ring, handover, shape, terms, bias, totals, SPLIT, 0)),
+            (_multiplier, (ring, handover, shape, terms, bias, totals, SPLIT, 1)),
+            (_loader, (a, b, ring, shape)),
+        ],
+        [4, 4, 1],
+        [REGISTERS, REGISTERS, 24],
+    )  # fmt: skip
+
+
+TUNE = dict(band=8, split=208, fast=168, prefetch=True, height=64)
+
+
+def gemm(
+    product: Product, chip: Chip, out: Tensor | None, other: Tensor | None = None,
+    kind: str = "none", function: Activation = NO_ACTIVATION,
+    encoded: Encoded = NOTHING, slot: Slot = NO_SLOT,
+) -> None:  # fmt: skip
+    """Run the product, and then by `kind`:
+
+    - "none": write it to `out`, plus `other`.
+    - "accumulate": add it to `out`, which is float32.
+    - "activation": write it to `out`, and its activation to `encoded`.
+    - "gradient": as the gradient of the activation of `other`, write that of `other` to `encoded`.
+    """
+    (_, a, a_scale, _), (_, b, b_scale, _), dtype, split, bias = product
+    (rows, depth), cols, advance = a.shape, b.shape[0], 256
+    if kind == "activation" and function.gated:
+        cols, advance = cols // 2, 128
+    down, height = -(-rows // 128), 32 if split else TUNE["height"]
+    row, col, totals = encoded
+    partials = None
+    if totals is not None:
+        partials = a.new_empty((128 // height * down, len(totals)), dtype=torch.float32)
+    _hopper_gemm(
+        (min(down * -(-cols // advance), chip.processors),), (a, 128, 128), (b, 128, 128),
+        a_scale, b_scale, bias, *((out, None) if kind == "accumulate" else (None, out)), other,
+        row and row.data, col and col.data, partials, slot.scale, slot.amax,
+        (row or col).scale if row or col else None,
+        rows, cols, depth, col.data.shape[1] if col else 0,
+        dtype != torch.float16, split, kind, *function, TUNE["band"], TUNE["split" if split else "fast"], TUNE["prefetch"], height, maxnreg=128,
+    )  # fmt: skip
+    if partials is not None and totals is not None:
+        sums.add_rows(partials, totals)

@@ -1,0 +1,198 @@
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from support import DEVICE, relative_error, simulate
+from support.encodings import SCHEMES, assert_same_bytes, randn, slot_for, values
+from transformer_engine.kernels import cast, codec, norm
+from transformer_engine.kernels.activation import ACTIVATIONS
+from transformer_engine.kernels.cast import Prologue
+from transformer_engine.kernels.formats import E2M1, E4M3, E5M2, HIGH_PRECISION, Scheme, Want
+
+#: One matrix, and its bytes and scales as NVIDIA's library and torchao encode it.
+RECORDED = load_file(Path(__file__).parents[1] / "data" / "quantizers.safetensors")
+
+
+def raw(tensor):
+    return (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).cpu()
+
+
+@pytest.mark.parametrize("prefix", ["current_e4m3", "current_e5m2", "scale3_e4m3", "scale3_e5m2"])
+def test_recorded_bytes_with_one_scale(prefix, either_path):
+    scheme = Scheme("given" if "scale3" in prefix else "tensor", E4M3 if "e4m3" in prefix else E5M2)
+    x, slot = RECORDED["input"].to(DEVICE), slot_for(scheme, 3.0)
+    row, col, _ = cast.cast(x, Want(scheme, col=True), slot)
+    assert torch.equal(raw(row.data), RECORDED[f"{prefix}.data"])
+    assert torch.equal(raw(col.data), RECORDED[f"{prefix}.data"].t())
+    assert torch.equal(raw(row.scale), RECORDED[f"{prefix}.scale_inv"])
+    assert slot.amax is None or slot.amax == x.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("prefix", "scheme"),
+    [
+        ("block1d", Scheme("block", power_of_2=True)),
+        ("block2d", Scheme("tile", power_of_2=True)),
+        ("mxfp8", Scheme("mx")),
+        ("nvfp4", Scheme("nv", E2M1)),
+        ("nvfp4_2d", Scheme("nv_tile", E2M1)),
+        ("nvfp4_hadamard", Scheme("nv", E2M1, hadamard=True)),
+    ],
+)
+def test_recorded_bytes_with_block_scales(prefix, scheme, either_path):
+    encoded = cast.cast(RECORDED["input"].to(DEVICE), Want(scheme, col=True))
+    for side, (_, data, scale, amax) in zip(("row", "col"), encoded):
+        want_data = RECORDED[f"{prefix}.{side}_data"]
+        want_scale = RECORDED[f"{prefix}.{side}_scale" + "_inv" * ("block" in prefix)]
+        if (prefix, side) == ("mxfp8", "col"):
+            want_data, want_scale = want_data.t(), want_scale.t()
+        if prefix == "block1d":
+            want_scale = want_scale.t()
+        assert torch.equal(raw(data), want_data)
+        assert torch.equal(raw(scale), want_scale[:, : scale.shape[1]])
+        assert amax is None or torch.equal(raw(amax), RECORDED[f"{prefix}.{side}_amax"])
+
+
+def on_both_paths(x, want, prologue=cast.IDENTITY):
+    slots = slot_for(want.scheme), slot_for(want.scheme)
+    actual = cast.cast(x, want, slots[0], prologue)
+    with simulate.reference():
+        expected = cast.cast(x, want, slots[1], prologue)
+    if slots[0].amax is not None:
+        torch.testing.assert_close(slots[0].amax, slots[1].amax)
+    return actual, expected
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+@given(
+    rows=st.integers(0, 140).map(lambda n: 2 * n + 1),
+    cols=st.integers(0, 140).map(lambda n: 2 * n + 1),
+    transposed=st.booleans(),
+    size=st.sampled_from([1e-38, 1e-20, 1.0, 1e30]),
+)
+def test_any_shape_stride_and_size_gives_the_reference_bytes(
+    name, triton_path, rows, cols, transposed, size
+):
+    x = randn(cols, 2 * rows + 1)[:, :-1:2].t() if transposed else randn(rows, cols + 2)[:, :cols]
+    x = x.mul_(size)
+    x[0, 0] = 0
+    actual, expected = on_both_paths(x, Want(SCHEMES[name], col=True))
+    assert_same_bytes(actual, expected)
+    torch.testing.assert_close(cast.decode(actual.row, torch.float32), codec.decode(actual.row))
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("special", [torch.inf, torch.nan, 0.0])
+def test_amax_skips_nan_and_casts_saturate(name, special, triton_path):
+    x = randn(160, 288) if special else torch.zeros(160, 288, device=DEVICE).bfloat16()
+    x[3, 5] = special
+    actual, expected = on_both_paths(x, Want(SCHEMES[name]._replace(hadamard=False), col=True))
+    if name.startswith("nv") and special:  # E2M1 has no NaN, so it takes any sign
+        actual.row.data[3, 2] = expected.row.data[3, 2]
+        actual.col.data[5, 1] = expected.col.data[5, 1]
+    assert_same_bytes(actual, expected)
+    if name in ("given", "tensor"):
+        assert values(actual.row).isfinite().sum() == x.numel() - (special != special)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_no_rows(name, either_path):
+    row, col, sums = cast.cast(
+        randn(0, 48), Want(SCHEMES[name], True, True, True), slot_for(SCHEMES[name])
+    )
+    assert len(row.data) == col.data.shape[1] == 0
+    assert torch.equal(sums, torch.zeros_like(sums))
+
+
+def clamped_swiglu(x):
+    first, second = x.chunk(2, 1)
+    first = first.clamp(max=7)
+    return first * torch.sigmoid(1.702 * first) * (second.clamp(-7, 7) + 1)
+
+
+def gate(function):
+    return lambda x: function(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1]
+
+
+PLAIN = {
+    "gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "qgelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": F.relu,
+    "srelu": lambda x: F.relu(x) ** 2,
+    "silu": F.silu,
+}
+GATED = dict(zip(["geglu", "qgeglu", "reglu", "sreglu", "swiglu"], map(gate, PLAIN.values())))
+FUNCTIONS = {**PLAIN, **GATED, "glu": gate(torch.sigmoid), "clamped_swiglu": clamped_swiglu}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_against_float64(name, either_path):
+    x = 4 * randn(37, 96, dtype=torch.float32)
+    exact = x.double().requires_grad_()
+    y = FUNCTIONS[name](exact)
+    dy = torch.randn_like(y).float()
+    y.backward(dy.double())
+    assert (
+        relative_error(cast.compute(x, Prologue("activation", None, ACTIVATIONS[name])), y) < 1e-6
+    )
+    dx = cast.compute(x, Prologue("gradient", None, ACTIVATIONS[name], dy))
+    assert relative_error(dx, exact.grad) < 2e-6
+
+
+def prologue_named(kind, x):
+    rows, cols = x.shape
+    if kind == "norm":
+        settings = norm.Norm(True, 1e-5, True, randn(cols), randn(cols), norm.new_stats(x, True))
+        norm.measure(x, settings)
+        return Prologue("norm", settings)
+    function = ACTIVATIONS[kind.removesuffix("'")]
+    if kind.endswith("'"):
+        return Prologue("gradient", None, function, randn(rows, cols // (1 + function.gated)))
+    return Prologue("activation", None, function)
+
+
+@pytest.mark.parametrize("name", ["given", "tensor", "block", "none"])
+@pytest.mark.parametrize("kind", ["norm", "gelu", "swiglu", "gelu'", "swiglu'"])
+@pytest.mark.parametrize("cols", [256, 70])
+def test_prologues_match_the_reference(name, kind, cols, triton_path):
+    x = randn(150, cols)
+    want = Want(SCHEMES.get(name, HIGH_PRECISION), col=True, sums=kind.endswith("'"))
+    actual, expected = on_both_paths(x, want, prologue_named(kind, x))
+    for got, reference in zip(actual[:2], expected[:2]):
+        assert (values(got) != values(reference)).double().mean() < 2e-3 or name == "tensor"
+        assert relative_error(values(got), values(reference)) < 5e-3  # a few roundings flip
+    assert not want.sums or relative_error(actual.sums, expected.sums) < 3e-3
+
+
+def test_stochastic_rounding_is_unbiased_and_follows_the_seed(either_path):
+    x = torch.tensor([6.0, 0.1, 0.6, -1.3, 2.25, 3.5, -4.5, 5.5] * 2, device=DEVICE).repeat(512, 8)
+    want = Want(Scheme("nv", E2M1, stochastic=True))
+    torch.manual_seed(1)
+    first, second = cast.cast(x, want).row, cast.cast(x, want).row
+    torch.manual_seed(1)
+    assert torch.equal(cast.cast(x, want).row.data, first.data)
+    assert not torch.equal(second.data, first.data)
+    mean = values(first).view(-1, 8).mean(0)
+    torch.testing.assert_close(mean.float(), x[0, :8], rtol=0, atol=0.04)
+
+
+@pytest.mark.parametrize("name", ["tensor", "tile"])
+def test_transposing_gives_the_other_orientation(name, either_path):
+    row, col, _ = encoded = cast.cast(randn(131, 267), Want(SCHEMES[name], col=True))
+    assert_same_bytes((cast.transposed(col, 131), cast.transposed(row, 267)), encoded)
+
+
+@pytest.mark.parametrize("name", ["given", "tensor", "tile", "mx"])
+@pytest.mark.parametrize("skip", [0.0, 1.0])
+def test_refresh_obeys_the_flag_on_the_device(name, skip, either_path):
+    want, old, new = Want(SCHEMES[name], col=True), randn(160, 288), 3 * randn(160, 288)
+    kept, slot = cast.cast(old, want, slot_for(want.scheme)), slot_for(want.scheme, 2.0)
+    cast.refresh(kept, new, want, slot, torch.tensor([skip], device=DEVICE))
+    source, scale = (old, 8.0) if skip else (new, 2.0)
+    assert_same_bytes(kept, cast.cast(source, want, slot_for(want.scheme, scale)))
+    assert slot.amax is None or slot.amax == (0 if skip else new.abs().max())

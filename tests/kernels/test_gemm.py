@@ -1,0 +1,135 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support import DEVICE, relative_error
+from support.encodings import SCHEMES, operand, randn, slot_for, values
+from transformer_engine.kernels import cast, fused, grouped
+from transformer_engine.kernels.activation import ACTIVATIONS
+from transformer_engine.kernels.cast import Prologue
+from transformer_engine.kernels.formats import E5M2, HIGH_PRECISION, Scheme, Want
+from transformer_engine.kernels.gemm import Product, gemm
+
+SCHEMES = {**SCHEMES, "none": HIGH_PRECISION}
+PAIRS = [
+    "tensor given",
+    "block tile",
+    "block block",
+    "mx mx",
+    "nv nv_tile",
+    "given mx",
+    "none none",
+]
+
+
+def product_of(pair, rows, cols, depth, dtype=torch.bfloat16, split=True, bias=None):
+    a, b = (operand(randn(n, depth), SCHEMES[name]) for n, name in zip((rows, cols), pair.split()))
+    exact = values(a)[:, :depth] @ values(b)[:, :depth].t()
+    return Product(a, b, dtype, split, bias), exact if bias is None else exact + bias
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+@given(shape=st.tuples(st.integers(1, 150), *[st.integers(0, 70).map(lambda n: 2 * n + 1)] * 2))
+def test_any_shape_against_float64(pair, either_path, shape):
+    product, exact = product_of(pair, *shape, bias=randn(shape[1]))
+    residual = randn(*shape[:2])
+    assert relative_error(gemm(product, residual), exact + residual) < 8e-3
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize("depth", [0, 272])
+def test_writing_to_float32_totals(pair, accumulate, depth, either_path):
+    a, b = (
+        cast.cast(randn(depth, n), Want(SCHEMES[name], False, True), slot_for(SCHEMES[name])).col
+        for n, name in zip((130, 272), pair.replace("nv_tile", "nv").split())
+    )
+    totals = randn(130, 272, dtype=torch.float32)
+    exact = values(a)[:, :depth] @ values(b)[:, :depth].t() + accumulate * totals
+    gemm(Product(a, b, torch.float32), totals if accumulate else None, totals)
+    assert relative_error(totals, exact) < 3e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pair", PAIRS[:3])
+@pytest.mark.parametrize("rows", [2404, 2401])
+@pytest.mark.parametrize("extra", ["", "bias", "residual", "totals", "out"])
+def test_large_products_split_their_sums(pair, rows, extra):
+    dtype = torch.float32 if extra == "totals" else torch.float16
+    bias = randn(2304) if extra == "bias" else None
+    product, exact = product_of(pair, rows, 2304, 8192, dtype, bias=bias)
+    addend = randn(rows, 2304, dtype=dtype) if extra in ("residual", "totals") else None
+    exact = exact if addend is None else exact + addend
+    out = {"totals": addend, "out": torch.empty(rows, 2304, dtype=dtype, device=DEVICE)}.get(extra)
+    assert relative_error(gemm(product, addend, out), exact) < 5e-4  # unsplit, it is about 2e-3
+
+
+def assert_close_encodings(actual, expected):
+    for got, want in zip(actual[:2], expected[:2]):
+        assert got.data.shape == want.data.shape
+        assert relative_error(values(got), values(want)) < 2e-2  # the GEMMs round apart
+    assert torch.equal(
+        actual.row.data.float().t(), actual.col.data.float()[:, : len(actual.row.data)]
+    )
+    assert not actual.col.data.float()[:, len(actual.row.data) :].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gelu", "swiglu", "clamped_swiglu"])
+@pytest.mark.parametrize("scaling", ["given", "tensor"])
+@pytest.mark.parametrize(("rows", "cols", "depth"), [(1, 16, 16), (4101, 2448, 656)])
+def test_fused_activations_match_the_unfused(name, scaling, rows, cols, depth):
+    function = ACTIVATIONS[name]
+    width = cols * (1 + function.gated)
+    product, exact = product_of("given given", rows, width, depth, split=False, bias=randn(width))
+    z, want = torch.empty_like(exact, dtype=torch.bfloat16), Want(Scheme(scaling), col=True)
+    slots = [slot_for(want.scheme, 0.02) for _ in range(2)]
+    actual = fused.gemm_activation(product, z, function, want, slots[0])
+    assert relative_error(z, exact) < 4e-3
+    expected = cast.cast(z, want, slots[1], Prologue("activation", None, function))
+    assert_close_encodings(actual, expected)
+    torch.testing.assert_close(slots[0].amax, slots[1].amax)
+
+    product, _ = product_of("tensor given", rows, cols, depth)
+    want, z = Want(Scheme(scaling, E5M2), True, True, True), 4 * randn(rows, width)
+    actual = fused.gemm_activation_gradient(product, z, function, want, slots[0])
+    expected = cast.cast(z, want, slots[1], Prologue("gradient", None, function, gemm(product)))
+    assert_close_encodings(actual, expected)
+    assert relative_error(actual.sums, expected.sums) < 5e-3
+    torch.testing.assert_close(slots[0].amax, slots[1].amax, rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize(
+    "names", ["none none", "given given", "tensor tensor", "block tile", "block block"]
+)
+@pytest.mark.parametrize(("cols", "depth"), [(144, 160), (35, 21)])
+def test_grouped_products_equal_separate_ones(names, cols, depth, either_path):
+    sizes = [130, 0, 1, 77]
+    inputs, weights = (SCHEMES[name] for name in names.split())
+    x, dy, bias = randn(sum(sizes), depth), randn(sum(sizes), cols), randn(len(sizes), cols)
+    members = [(i + 1) * randn(cols, depth) for i in range(len(sizes))]
+    want, slot = Want(inputs, True, True, True), slot_for(inputs, count=len(sizes))
+    xs, dys = grouped.cast(x, sizes, want, slot), grouped.cast(dy, sizes, want, slot)
+    ws = members, members
+    if weights.scaling != "none":
+        ws = grouped.cast_members(members, Want(weights, col=True), slot)
+    y = grouped.gemm_rows(xs.row, ws[0], (cols, depth), False, sizes, x.dtype, True, bias)
+    dx = grouped.gemm_rows(dys.row, ws[1], (cols, depth), True, sizes, x.dtype, True)
+    dws = grouped.gemm_depth(Product(dys.col, xs.col, x.dtype), sizes)
+    totals = [torch.ones(cols, depth, device=DEVICE) for _ in sizes]
+    grouped.gemm_depth(Product(dys.col, xs.col, torch.float32), sizes, totals, accumulate=True)
+
+    for i, (x_i, dy_i, w_i) in enumerate(zip(x.split(sizes), dy.split(sizes), members)):
+        a, g, w = (
+            [
+                values(o)[: len(m), : m.shape[1]]
+                for o, m in zip(cast.cast(t, Want(s, col=True), slot_for(s)), (t, t.t()))
+            ]
+            for t, s in ((x_i, inputs), (dy_i, inputs), (w_i, weights))
+        )
+        assert relative_error(y.split(sizes)[i], a[0] @ w[0].t() + bias[i]) < 4e-3
+        assert relative_error(dx.split(sizes)[i], g[0] @ w[1].t()) < 4e-3
+        assert relative_error(dws[i], g[1] @ a[1].t()) < 4e-3
+        assert relative_error(totals[i], 1 + g[1] @ a[1].t()) < 3e-4
+        assert relative_error(dys.sums[i], dy_i.double().sum(0)) < 4e-3
