@@ -120,7 +120,7 @@ class Kernel:
             "_it = _variants.get(_key)",
             f"if _it is None: _it = _variants[_key] = _kernel.load({arguments}, {first})",
             "_launch(_it.function, _it.layout, _index, *(*_grid, 1, 1)[:3], _it.threads, 1, 1,"
-            f" _it.shared_memory, _C._cuda_getCurrentRawStream(_index), *_it.passed(({values})))",
+            f" _it.shared_memory, _C._cuda_getCurrentRawStream(_index), *_it.passed(({values}0)))",
         ]
         scope: dict[str, Any] = dict(_kernel=self, _defaults=self.defaults, _variants={})
         scope |= dict(_launch=driver.launch, _describe=_describe, _C=torch._C)
@@ -159,10 +159,11 @@ class Kernel:
         cells = [(name, code) for name, kind in self.kinds.items() for code in _KINDS[kind].cells]
         is_passed = {name: kind != "constexpr" for name, kind in compiled.src.signature.items()}
         passed = [i for i, (name, _) in enumerate(cells) if is_passed[name]]
-        assert 1 < len(passed) <= driver.MAX_ARGUMENTS - _SPARE_POINTERS
-        codes = [cells[i][1] for i in passed]
+        codes = [cells[i][1] for i in passed] + ["Q"] * _SPARE_POINTERS
+        passed += [-1] * _SPARE_POINTERS  # the values end with a 0
+        assert len(passed) <= driver.MAX_ARGUMENTS
         layout = "".join(f"{code}{driver.CELL - struct.calcsize(code)}x" for code in codes)
-        layout = f"{driver.CONFIG_FORMAT}{layout}{_SPARE_POINTERS * driver.CELL}x"
+        layout = driver.CONFIG_FORMAT + layout
         tiled = [name for name, kind in self.kinds.items() if kind == "Tiles" and is_passed[name]]
         maps = {
             name: (tuple(form["block_size"]), form["swizzle"])
