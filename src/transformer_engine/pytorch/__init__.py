@@ -8,6 +8,7 @@ from .constants import DType
 from .cpu_offload import ManualOffloadSynchronizer, get_cpu_offload_context, mark_not_offload
 from .cross_entropy import parallel_cross_entropy
 from .distributed.recompute import checkpoint
+from .graph import make_graphed_callables
 from .module import GroupedLinear, LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from .module.fp8_padding import Fp8Padding
 from .module.fp8_unpadding import Fp8Unpadding

@@ -5,6 +5,9 @@ from collections.abc import Collection
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_map_only
+
+from ..engine.graphs.recorder import weak_alias
 
 T = TypeVar("T")
 
@@ -83,3 +86,8 @@ def is_bf16_compatible() -> bool:
 def is_non_tn_fp8_gemm_supported() -> bool:
     """True: a forward pass keeps only the one FP8 copy of a weight that backward reads."""
     return True
+
+
+def make_weak_ref(x: Any) -> Any:
+    """`x` with each tensor in it replaced by one that shares its memory but does not own it."""
+    return tree_map_only(torch.Tensor, weak_alias, x)
