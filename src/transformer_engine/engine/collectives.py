@@ -10,13 +10,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+# PyTorch 2.13 renamed these two, and warns of the old names.
+_GATHER, _SCATTER = "all_gather_single", "reduce_scatter_single"
+if not hasattr(dist, _GATHER):
+    _GATHER, _SCATTER = "all_gather_into_tensor", "reduce_scatter_tensor"
+
 
 def group_size(group: Any) -> int:
     """The number of ranks in `group`, or in the world if it is None. 1 if there is no world."""
     return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
 
 
-def _sendable(x: Tensor) -> Tensor:
+def as_sendable(x: Tensor) -> Tensor:
+    """FP8 as bytes, which every backend takes."""
     return x.view(torch.uint8) if x.itemsize == 1 else x
 
 
@@ -25,8 +31,8 @@ def start_gather(x: Tensor, group: Any, size: int, overlap: bool = False) -> tup
     out = x.new_empty((size * x.shape[0], *x.shape[1:]))
     if x.is_meta or not x.numel():
         return out, None
-    sent = _sendable(x.contiguous())
-    return out, dist.all_gather_into_tensor(_sendable(out), sent, group, overlap)
+    sent = as_sendable(x.contiguous())
+    return out, getattr(dist, _GATHER)(as_sendable(out), sent, group, overlap)
 
 
 def start_scatter(x: Tensor, group: Any, size: int, overlap: bool = False) -> tuple[Tensor, Any]:
@@ -35,7 +41,7 @@ def start_scatter(x: Tensor, group: Any, size: int, overlap: bool = False) -> tu
     out = x.new_empty((x.shape[0] // size, *x.shape[1:]))
     if x.is_meta or not x.numel():
         return out, None
-    return out, dist.reduce_scatter_tensor(out, x.contiguous(), group=group, async_op=overlap)
+    return out, getattr(dist, _SCATTER)(out, x.contiguous(), group=group, async_op=overlap)
 
 
 def start_sum(x: Tensor, group: Any, size: int, overlap: bool = False) -> tuple[Tensor, Any]:
@@ -44,6 +50,12 @@ def start_sum(x: Tensor, group: Any, size: int, overlap: bool = False) -> tuple[
     if x.is_meta or not x.numel():
         return x, None
     return x, dist.all_reduce(x, group=group, async_op=overlap)
+
+
+def wait(*works: Any) -> None:
+    for work in works:
+        if work is not None:
+            work.wait()
 
 
 def check_divides(rows: int, size: int) -> None:

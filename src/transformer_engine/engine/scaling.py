@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..kernels import history
 from ..kernels.formats import Slot
+from .collectives import group_size
 from .policy import Schedule
 
 FORWARD_SLOTS, BACKWARD_SLOTS = 3, 2  # for each GEMM: input, weight, output; and their gradients
@@ -89,10 +90,22 @@ class ScaleState:
         history.set_scale(record, scale, torch.ones_like(self.scale, dtype=torch.bool))
         self.amax_history.copy_(history.roll(self.amax_history))
 
+    def is_reduced(self) -> bool:
+        return self.schedule is not None and self.schedule.reduce and group_size(self.group) > 1
+
+    def is_shared_by(self, group: Any) -> bool:
+        """Whether amax reduction gives every rank of `group` these same scales."""
+        return self.is_reduced() and (self.group is None or _includes(self.group, group))
+
     def is_fused(self) -> bool:
         assert self.schedule is not None
         custom = callable(self.schedule.amax_algorithm) or self.schedule.scale_algorithm
         return not custom and os.environ.get("NVTE_UNFUSED_FP8_UPDATE", "0") != "1"
+
+
+@functools.lru_cache(maxsize=16)
+def _includes(outer: Any, inner: Any) -> bool:
+    return set(dist.get_process_group_ranks(inner)) <= set(dist.get_process_group_ranks(outer))
 
 
 def _restored(forward: bool, scale: Tensor, amax_history: Tensor) -> ScaleState:
@@ -121,8 +134,8 @@ class Ledger:
 
     def __init__(self) -> None:
         self.states: dict[int, weakref.ref[ScaleState]] = {}
-        # Ranks must agree on the size of a collective, whenever each collects its garbage.
-        self.shared: dict[tuple[Any, torch.device], dict[int, Tensor]] = {}
+        self.rosters: dict[tuple[Any, torch.device], Any] = {}  # by process group and device
+        self.rows: dict[Any, list[Tensor]] = {}  # what each roster sends
         self.held: set[int] = set()
         self.work: dict[frozenset[int], tuple[list[history.Batch], list[int]]] = {}
         self.queued: weakref.ref[_Callback] | None = None
@@ -133,22 +146,16 @@ class Ledger:
         state.schedule, state.recipe, state.group, state.ledger = schedule, recipe, group, self
         self.states[id(state)] = weakref.ref(state, functools.partial(self._forget, id(state)))
         self.hold(state, state.hold_weights)
-        self.work = {}
-        reduces = schedule.reduce and dist.is_available() and dist.is_initialized()
-        if reduces and dist.get_world_size(group) > 1:
-            rows = self.shared.setdefault((group, state.scale.device), {})
-            rows[state.amax_history.data_ptr()] = state.amax_history[0]
+        self.work, self.rows = {}, {}
 
     def remove(self, state: ScaleState) -> None:
         self._forget(id(state))
-        for rows in self.shared.values():
-            rows.pop(state.amax_history.data_ptr(), None)
         state.ledger = None
 
     def _forget(self, key: int, _: object = None) -> None:
         self.states.pop(key, None)
         self.held.discard(key)
-        self.work = {}
+        self.work, self.rows = {}, {}
 
     def live(self) -> list[ScaleState]:
         return [state for ref in list(self.states.values()) if (state := ref()) is not None]
@@ -156,7 +163,7 @@ class Ledger:
     def clear(self) -> None:
         for state in self.live():
             self.remove(state)
-        self.shared.clear()
+        self.rosters.clear()
 
     def hold(self, state: ScaleState, held: bool) -> None:
         state.hold_weights = held
@@ -170,12 +177,8 @@ class Ledger:
             self.queued = weakref.ref(callback)
 
     def flush(self) -> None:
-        for (group, _), rows in self.shared.items():
-            if rows:
-                newest = list(rows.values())
-                joined = torch.cat(newest)
-                dist.all_reduce(joined, dist.ReduceOp.MAX, group)
-                torch._foreach_copy_(newest, joined.split([len(row) for row in newest]))
+        for roster in self.rosters.values():
+            roster.reduce(self)
         held = frozenset(self.held)
         batches, unfused = self.work.get(held) or self._plan(held)
         for batch in batches:

@@ -1,8 +1,6 @@
 """What a module keeps between calls, and what one call hands its stages."""
 
 import collections
-import itertools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -11,11 +9,9 @@ from torch import Tensor
 
 from ..common.recipe import Recipe
 from ..kernels.formats import NO_SLOT, Encoded, Slot
+from . import roster
 from .context import OUTSIDE, Region, current
 from .scaling import Ledger, ScaleState
-
-_serials = itertools.count()
-_sites: "weakref.WeakValueDictionary[int, Site]" = weakref.WeakValueDictionary()
 
 
 class Site:
@@ -35,9 +31,9 @@ class Site:
         #: Weakly, a method that lists each GEMM's weights: compiled code's lack `main_grad`.
         self.weights: Callable[[], Any] = lambda: None
         # Compiled code names its site by a tensor's value, so that equal modules share the code.
-        _sites[serial := next(_serials)] = self
+        self.serial = roster.census.add(self)
         with torch.inference_mode(False):
-            self.handle = torch.tensor([serial], device="cpu")
+            self.handle = torch.tensor([self.serial], device="cpu")
 
     def __reduce__(self) -> tuple[Any, ...]:
         recipe = self.recipe
@@ -66,6 +62,14 @@ class Site:
         self.forward, self.backward = forward, backward
         return forward, backward
 
+    def enrol(self, region: Region, device: torch.device) -> ScaleState:
+        """Put both scale states in the ledgers of `region`, and return the forward one."""
+        assert region.schedule is not None
+        states = self.states(region.schedule.length, device)
+        for ledger, state in zip(region.ledgers, states):
+            ledger.enrol(state, region.schedule, region.recipe, region.group)
+        return states[0]
+
     def enter(self, region: Region, device: torch.device) -> None:
         """Have the scale states that `region` needs, and have its flushes cover them."""
         schedule, state = region.schedule, self.forward
@@ -77,16 +81,18 @@ class Site:
                 and state.scale.device == device
                 and state.group is region.group
             )
-            if not is_enrolled and device.type != "meta":
-                for ledger, state in zip(region.ledgers, self.states(schedule.length, device)):
-                    ledger.enrol(state, schedule, region.recipe, region.group)
+            if (
+                not (is_enrolled or device.type == "meta")
+                and self.enrol(region, device).is_reduced()
+            ):
+                roster.join(self, region, device)
         if region.enabled or region.calibrating:
             self.recipe = region.recipe
         self.region = region
 
 
 def site_of(handle: Tensor) -> Site:
-    return _sites[int(handle)]
+    return roster.census.sites[int(handle)]
 
 
 class Slots(Protocol):
