@@ -18,7 +18,8 @@ from transformer_engine.engine import collectives
 RECIPES = {
     "none": (None, 1e-5),
     "delayed": (recipe.DelayedScaling(amax_history_len=4), 0.1),
-    "unreduced": (recipe.DelayedScaling(amax_history_len=4, reduce_amax=False), 0.1),
+    # In these two each rank has scales of its own, so E5M2's 7% errors are independent.
+    "unreduced": (recipe.DelayedScaling(amax_history_len=4, reduce_amax=False), 0.15),
     "current": (recipe.Float8CurrentScaling(), 0.15),
     "block": (recipe.Float8BlockScaling(), 0.1),
     "mxfp8": (recipe.MXFP8BlockScaling(), 0.1),
