@@ -177,7 +177,8 @@ class ParallelLinear(Linear):
         blocks = own.scheme.scaling in BLOCKS
         started = [
             collectives.start_gather(each, call.site.group, self.size, True)
-            for each in own[1 : 2 + blocks]
+            for each in (own.data, own.scale if blocks else None)
+            if each is not None
         ]
 
         def finish() -> Operand:

@@ -1,17 +1,30 @@
 """The public API."""
 
-from . import constants, fp8, module, ops, optimizers, quantization, router, utils
+from . import (
+    constants,
+    cpp_extensions,
+    distributed,
+    fp8,
+    module,
+    ops,
+    optimizers,
+    quantization,
+    router,
+    utils,
+)
 from .attention import DotProductAttention, InferenceParams
 from .attention.multi_head_attention import MultiheadAttention
 from .attention.rope import RotaryPositionEmbedding
 from .constants import DType
 from .cpu_offload import ManualOffloadSynchronizer, get_cpu_offload_context, mark_not_offload
 from .cross_entropy import parallel_cross_entropy
-from .distributed.recompute import checkpoint
+from .distributed import CudaRNGStatesTracker, checkpoint
+from .export import onnx_export
 from .graph import make_graphed_callables
 from .module import GroupedLinear, LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from .module.fp8_padding import Fp8Padding
 from .module.fp8_unpadding import Fp8Unpadding
+from .module.userbuffers import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from .permutation import (
     moe_permute,
     moe_permute_with_probs,

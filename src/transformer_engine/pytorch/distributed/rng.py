@@ -10,7 +10,7 @@ _all_states: dict[str, Any] = {}
 
 
 def get_all_rng_states() -> dict[str, Any]:
-    """The states of the tracker that was last changed. CUDA graphs register them."""
+    """The live generators of the tracker that was last changed, for CUDA graphs to register."""
     return _all_states
 
 
@@ -18,6 +18,10 @@ def set_all_rng_states(states: dict[str, Any]) -> None:
     """Replace what `get_all_rng_states` returns."""
     global _all_states
     _all_states = states
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
 
 
 def _default_generator() -> torch.Generator:
@@ -61,17 +65,22 @@ class CudaRNGStatesTracker:
         self.states_, self.seeds_ = {}, set()
 
     def get_states(self) -> dict[str, Any]:
-        """The live generators by name. To keep a stream's position, `clone_state()` its own."""
-        return dict(self.states_)
+        """A copy of each stream. A graph's capture allows no copies, so there they are live."""
+        if _is_capturing():
+            return dict(self.states_)
+        return {name: stream.clone_state() for name, stream in self.states_.items()}
 
     def set_states(self, states: dict[str, Any]) -> None:
-        """Take these streams: generators, or the tensors that their `get_state()` gave."""
-        self.states_ = {
-            name: state
-            if isinstance(state, torch.Generator)
-            else torch.Generator(_default_generator().device).set_state(state.cpu())
-            for name, state in states.items()
-        }
+        """Move the streams to these generators' positions, or those that `get_state()` gave."""
+        if not _is_capturing():  # graphs have registered the generators that are here already
+            device = _default_generator().device
+            states = {
+                name: (self.states_.get(name) or torch.Generator(device)).set_state(
+                    state.cpu() if isinstance(state, torch.Tensor) else state.get_state()
+                )
+                for name, state in states.items()
+            }
+        self.states_ = dict(states)
         set_all_rng_states(self.states_)
 
     def add(self, name: str, seed: int) -> None:

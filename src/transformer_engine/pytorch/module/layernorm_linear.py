@@ -1,0 +1,5 @@
+"""The path at which NVIDIA's library has `LayerNormLinear`."""
+
+from .linear import LayerNormLinear
+
+__all__ = ["LayerNormLinear"]

@@ -1,0 +1,77 @@
+"""Unmodified Megatron-Core, through examples/megatron_gpt.py."""
+
+import os
+import pathlib
+import runpy
+import types
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import transformer_engine.pytorch as te
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def example():
+    core = pytest.importorskip("megatron.core")
+    names = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples/megatron_gpt.py"))
+    # Megatron sets NVTE_* variables, and would compile a dozen small functions of its own.
+    with mock.patch.dict(os.environ), torch.compiler.set_stance("force_eager"):
+        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+        core.parallel_state.initialize_model_parallel()
+        yield types.SimpleNamespace(**names)
+        core.parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("experts", [None, 4])
+@pytest.mark.parametrize("recipe", ["bf16", "delayed", "tensorwise", "blockwise"])
+def test_trains_and_resumes(example, recipe, experts, tmp_path):
+    trainer = example.Trainer(recipe, experts)
+    losses = [trainer.step(step) for step in range(8)]
+    assert losses[-1] < 0.75 * losses[0], losses
+    kind = te.GroupedLinear if experts else te.LayerNormLinear
+    layers = [module for module in trainer.model.modules() if isinstance(module, kind)]
+    assert {layer.fp8 for layer in layers} == {recipe != "bf16"}
+
+    trainer.save(str(tmp_path))
+    resumed = example.Trainer(recipe, experts)
+    resumed.load(str(tmp_path))
+    if recipe == "delayed":
+        others = [module for module in resumed.model.modules() if isinstance(module, kind)]
+        for ours, theirs in zip(layers, others, strict=True):
+            for key in ("scaling_fwd", "scaling_bwd"):
+                saved, loaded = ours.fp8_meta[key], theirs.fp8_meta[key]
+                assert torch.equal(saved.scale, loaded.scale)
+                assert torch.equal(saved.amax_history, loaded.amax_history)
+    expected = [trainer.step(step) for step in range(8, 11)]
+    assert [resumed.step(step) for step in range(8, 11)] == pytest.approx(expected, rel=5e-3)
+
+
+@pytest.mark.parametrize("experts", [None, 4])
+def test_bf16_loss_is_that_of_the_local_layers(example, experts):
+    trainer = example.Trainer("bf16", experts)
+    for step in range(4):  # until the loss depends on the weights
+        trainer.step(step)
+    ours, local = trainer.model.module, example.build("bf16", experts, local=True)
+    weights = dict(ours.named_parameters())
+    with torch.no_grad():
+        for name, parameter in local.named_parameters():
+            parameter.copy_(weights.pop(_fused_name(name, experts)))
+        assert not weights
+        expected = example.loss_at(local, 4).item()
+        assert example.loss_at(ours, 4).item() == pytest.approx(expected, rel=5e-3)
+
+
+def _fused_name(name, experts):
+    name = name.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
+    if not experts:
+        return name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+    for i in range(experts):
+        if f".local_experts.{i}." in name:
+            return name.replace(f".local_experts.{i}.", ".") + str(i)
+    return name
