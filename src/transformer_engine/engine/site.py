@@ -13,6 +13,8 @@ from . import roster
 from .context import OUTSIDE, Region, current
 from .scaling import Ledger, ScaleState
 
+_sites = roster.census.sites
+
 
 class Site:
     """A module's scale states, cached weights and postponed work. A copy keeps only the scales."""
@@ -92,7 +94,7 @@ class Site:
 
 
 def site_of(handle: Tensor) -> Site:
-    return roster.census.sites[int(handle)]
+    return _sites[int(handle)]
 
 
 class Slots(Protocol):
