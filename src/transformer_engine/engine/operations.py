@@ -4,23 +4,34 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..kernels import cast
 from ..kernels.formats import Scheme, Slot, Want
-from . import values
+from . import recompute, values
+from .context import current
 from .policy import Policy
-from .site import Call, begin, site_of
+from .site import Call, Site, begin, site_of
 from .stages import Needs, Stage, Tensors
 from .values import Value
 
-#: For each call, those of its guests, by their sites' handles.
+#: For each eager call, those of its guests, by the identity of their setups.
 _guests: "weakref.WeakKeyDictionary[Call, dict[int, Call]]" = weakref.WeakKeyDictionary()
+
+
+def visit(site: Site, x: Tensor) -> Call | Tensor:
+    """What a `Guest` takes last, in a plan whose input is `x`. Compiled code has only tensors."""
+    if torch.compiler.is_dynamo_compiling():
+        return site.handle
+    if recompute.is_possible():
+        return recompute.start(site, current.region, x, None, None)[0]
+    return begin(site, current.region, x, None, None)
 
 
 @dataclass(frozen=True)
 class Guest(Stage):
-    """Runs `stage` on the scales of another site, whose handle it takes after `stage`'s tensors."""
+    """Runs a linear stage on the scales of a site that is not the plan's. See `visit`."""
 
     stage: Stage
 
@@ -32,18 +43,21 @@ class Guest(Stage):
         return self.stage.prepare(policy, Needs(needs.input, needs.tensors[:-1]))
 
     def forward(self, setup: Any, call: Call, x: Value, tensors: Tensors) -> tuple[Value, Tensors]:
-        *tensors, handle = tensors
-        if not handle.is_meta:
+        *tensors, guest = tensors
+        handle = None
+        if isinstance(guest, Call):
+            _guests.setdefault(call, {})[id(setup)] = guest
+        elif (handle := guest).is_meta:
+            guest = call
+        else:
             guest = _like(call, begin(site_of(handle), call.site.region, tensors[0], None, None))
-            _guests.setdefault(call, {})[int(handle)] = guest
-            call = guest
-        y, saved = self.stage.forward(setup, call, x, tensors)
+        y, saved = self.stage.forward(setup, guest, x, tensors)
         return y, (*saved, handle)
 
     def backward(self, setup: Any, call: Call, dy: Value, saved: Tensors) -> tuple[Any, Tensors]:
         *saved, handle = saved
-        if not call.compiled:
-            call = _guests[call][int(handle)]
+        if handle is None:
+            call = _guests[call][id(setup)]
         elif not handle.is_meta:
             call = _like(call, Call(site_of(handle), handle, None, None))
             call.use_scales()
@@ -53,7 +67,7 @@ class Guest(Stage):
 
 
 def _like(host: Call, guest: Call) -> Call:
-    guest.shape, guest.dtype, guest.compiled = host.shape, host.dtype, host.compiled
+    guest.shape, guest.dtype, guest.compiled = host.shape, host.dtype, True
     return guest
 
 

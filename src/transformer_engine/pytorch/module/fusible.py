@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...engine.operations import visit
 from ...engine.plan import blueprint, chained
 from ...engine.run import run
+from ...engine.site import Site
 from ...engine.stages import Fork, Join
 from .planned import DTYPES, PLAIN, PlannedModule, autocast_dtype
 
@@ -49,7 +51,7 @@ class Chain:
         self.dtype = self.autocast or x.dtype
         self.width = x.shape[-1]  # of the result so far
         self.names: list[str] = []  # of blueprints
-        self.tensors: list[Any] = []
+        self.tensors: list[Any] = []  # and the site of each GEMM after the first
         self.host: Any = None  # the operation whose site the plan runs on
         self.linear: Any = None  # the last operation, if it is a GEMM that could take a bias
         self.has_gemm = False
@@ -112,5 +114,6 @@ class Chain:
         x, outputs = self.x, [self.x]
         if self.names:
             x = x if x.dtype == self.dtype else x.to(self.dtype)
-            outputs = list(run(chained(self.names), self.host._site, x, self.tensors))
+            tensors = [visit(t, x) if isinstance(t, Site) else t for t in self.tensors]
+            outputs = list(run(chained(self.names), self.host._site, x, tensors))
         return [*outputs, outputs[0]] if self.forked else outputs

@@ -89,7 +89,7 @@ class BasicLinear(TransformerEngineBaseModule, PlannedOperation):
         ):
             return False
         if chain.has_gemm:
-            chain.tensors.append(self._site.handle)
+            chain.tensors.append(self._site)
         else:
             chain.host, chain.has_gemm = self, True
         chain.linear, chain.same_rows = self, chain.same_rows and not self.sequence_parallel
