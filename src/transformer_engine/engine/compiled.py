@@ -4,31 +4,39 @@ So compiled results are eager's bit for bit, and scale state stays out of the gr
 from running the same stages on meta tensors.
 """
 
+import collections
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.fx
 from torch import Tensor
 
+from . import recompute
 from .context import current
-from .plan import Plan, Run, plan_for, run_forward
-from .site import Call, Site, begin, site_of
-from .stages import Tensors
+from .experts import Experts
+from .linear import Linear
+from .plan import Plan, Run, blueprint, plan_for, run_forward
+from .policy import POLICIES
+from .site import Call, Site, site_of
+from .stages import Stage, Tensors
 
 _library = torch.library.Library("transformer_engine", "FRAGMENT")
 _CALL = (
-    "str name, str policy, Tensor handle, Tensor x, Tensor?[] tensors, bool? first, SymInt[]? sizes"
+    "str name, str policy, Tensor x, Tensor handle, Tensor?[] tensors, bool? first, SymInt[]? sizes"
 )
 _library.define(f"run({_CALL}) -> Tensor[]")
 for _pass in ("forward", "backward"):
     _library.define(
-        f"{_pass}({_CALL}, SymInt[] shape, bool[] needs) -> Tensor[]",
+        f"{_pass}({_CALL}, SymInt[] shape, bool[] needs, bool repeats) -> Tensor[]",
         # Replaying the launches alone would skip the bookkeeping for delayed scaling.
         tags=(torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout),
     )
 _operators = torch.ops.transformer_engine
 run = _operators.run.default
+torch.fx.has_side_effect(_operators.backward.default)  # its only result may be in `main_grad`
 
 #: An operator returns only new tensors. For each pass of each plan, this says where each result
 #: is among the operator's inputs followed by its outputs, in the same nesting as the results.
@@ -61,10 +69,32 @@ def _aliases(tensors: Tensors) -> list[Any]:
     return distinct
 
 
+def _inner(stage: Stage) -> dict[str, Stage]:
+    return {name: value for name, value in vars(stage).items() if isinstance(value, Stage)}
+
+
+def _linears(stages: Iterable[Stage]) -> Iterator[Linear]:
+    for stage in stages:
+        if isinstance(stage, Linear):
+            yield stage
+        yield from stage.stages if isinstance(stage, Experts) else _linears(_inner(stage).values())
+
+
+@functools.cache
+def _postpones(plan: Plan) -> bool:
+    return any(stage.postpone for stage in _linears(step.stage for step in plan.steps))
+
+
+@functools.cache
+def _follows_sizes(plan: Plan) -> bool:
+    """Whether the shapes that it saves depend on each expert's rows, as a graph's cannot."""
+    return any(isinstance(s.stage, Experts) and not s.setup.together for s in plan.backward_steps)
+
+
 def _forward(plan: Plan, call: Call, x: Tensor, tensors: Tensors) -> list[Tensor]:
-    x, *tensors = _aliases([x, *tensors])
+    x, *tensors = inputs = _aliases([x, *tensors])
     outputs, saved = plan.forward(call, x, tensors)
-    return _pack(plan, "forward", [outputs, *saved], [x, *tensors])
+    return _pack(plan, "forward", [outputs, *([inputs] if _follows_sizes(plan) else saved)], inputs)
 
 
 def _backward(plan: Plan, call: Call, dy: Tensor, tensors: Tensors) -> list[Tensor]:
@@ -72,9 +102,10 @@ def _backward(plan: Plan, call: Call, dy: Tensor, tensors: Tensors) -> list[Tens
     outputs, *layout = _LAYOUTS[plan, "forward"]
     flat = iter(inputs[len(outputs) :])
     saved = [[next(flat) for _ in group] for group in layout]
+    if _follows_sizes(plan):
+        x, *tensors = saved[0]
+        saved = plan.forward(Call(call.site, x, None, call.sizes), x, tensors)[1]
     grads = plan.backward(call, inputs[0], inputs[1 : len(outputs)], saved)
-    if all(grad is None for grad in grads):  # all went to `main_grad`: keep the operator alive
-        grads[0] = dy.new_zeros(())
     return _pack(plan, "backward", [grads], inputs)
 
 
@@ -88,32 +119,67 @@ def _owned(results: list[Tensor], inputs: Tensors, site: Site) -> list[Tensor]:
     ]
 
 
-def _real(direction: str, *arguments: Any) -> list[Tensor]:
-    name, policy, handle, x, tensors, first, sizes, shape, needs = arguments
+def _real_forward(*arguments: Any) -> list[Tensor]:
+    name, policy, x, handle, tensors, first, sizes, shape, needs, repeats = arguments
     plan, site = plan_for(name, policy, tuple(needs)), site_of(handle)
-    if direction == "forward":
-        # A compiled checkpoint repeats this operator outside the autocast.
-        region = current.region if current.policy == policy else site.region
-        call = begin(site, region, x, first, sizes)
-    else:
-        call = Call(site, x, first, sizes)
-        call.use_scales()
-        method = site.weights()
-        call.weights = method() if method else {}
+    # With gradients, the autograd function around this call is the compiler's own.
+    in_function = repeats or not any(needs)
+    call = recompute.start(site, current.region, x, first, sizes, in_function)
+    if call.region.policy != policy:
+        raise RuntimeError(
+            "a compiled layer was repeated in another precision than it first ran in. Use "
+            "te.checkpoint or torch.utils.checkpoint, and leave activation_memory_budget at 1"
+        )
     call.shape, call.compiled = shape, True
     with torch.no_grad(), torch._C._DisableAutocast():
-        results = (_forward if direction == "forward" else _backward)(plan, call, x, tensors)
-        return _owned(results, [x, *tensors], site)
+        if call.repeats and first is not None and not any(needs):  # as in `run.run`
+            outputs = plan_for(name, policy, (True, *needs[1:])).forward(call, x, tensors)[0]
+            results = _pack(plan, "forward", [outputs], [x, *tensors])
+        else:
+            results = _forward(plan, call, x, tensors)
+        return _owned(results, [x, *tensors], call.site)
 
 
-def _fake(direction: str, *arguments: Any) -> list[Tensor]:
-    name, policy, _, x, tensors, _, sizes, shape, needs = arguments
-    plan, device = plan_for(name, policy, tuple(needs)), x.device
+def _real_backward(*arguments: Any) -> list[Tensor]:
+    name, policy, dy, handle, tensors, first, sizes, shape, needs, _ = arguments
+    plan, site = plan_for(name, policy, tuple(needs)), site_of(handle)
+    call = Call(site, dy, first, sizes)
+    call.shape, call.compiled = shape, True
+    if POLICIES[policy].gradient.scaling == "given":
+        call.use_scales()
+    method = site.weights()
+    call.weights = method() if method else {}
+    with torch.no_grad(), torch._C._DisableAutocast():
+        if _postpones(plan):  # that work reads these after the compiler has reused them
+            dy, *tensors = (t if t is None else t.clone() for t in (dy, *tensors))
+        return _owned(_backward(plan, call, dy, tensors), [dy, *tensors], site)
+
+
+def _without_main_grad(stage: Stage) -> Stage:
+    """Postponing gives autograd the same nothing, and needs no weight to write to."""
+    if isinstance(stage, Linear) and stage.main_grad:
+        return dataclasses.replace(stage, postpone=True)
+    inner = {name: _without_main_grad(each) for name, each in _inner(stage).items()}
+    return dataclasses.replace(stage, **inner)
+
+
+def _fake(direction: Any, *arguments: Any) -> list[Tensor]:
+    name, policy, x, _, tensors, _, sizes, shape, needs, _ = arguments
+    plan, device = _fake_plan(name, policy, tuple(needs)), x.device
     x, *tensors = (t if t is None else _like(t, "meta") for t in (x, *tensors))
+    sizes = sizes and [x.shape[0], *[0] * (len(sizes) - 1)]  # no result's shape follows them
     call = Call(_NOWHERE, x, None, sizes)
     call.shape, call.compiled = shape, True
-    results = (_forward if direction == "forward" else _backward)(plan, call, x, tensors)
-    return [_like(result, device) for result in results]
+    call.weights = {
+        stage.gemm: stage.parts for stage in _linears(step.stage for step in plan.steps)
+    }
+    return [_like(result, device) for result in direction(plan, call, x, tensors)]
+
+
+@functools.cache
+def _fake_plan(name: str, policy: str, needs: tuple[bool, ...]) -> Plan:
+    stages = [_without_main_grad(step.stage) for step in plan_for(name, policy, needs).steps]
+    return plan_for(blueprint(*stages), policy, needs)
 
 
 def _like(tensor: Tensor, device: Any) -> Tensor:
@@ -121,20 +187,24 @@ def _like(tensor: Tensor, device: Any) -> Tensor:
 
 
 _NOWHERE = Site(0)
+_NOWHERE.postponed = collections.deque(maxlen=0)
 
 
 class _Traced:
     """Stands in for a plan inside the autograd function, and calls the operators."""
 
     def __init__(self, name: str, policy: str, handle: Tensor, needs: tuple[bool, ...]) -> None:
-        self.plan = plan_for(name, policy, needs)
+        self.plan = _fake_plan(name, policy, needs)
         self.residual, self.shapes_outputs = self.plan.residual, self.plan.shapes_outputs
         self.names, self.handle = (name, policy), handle
+        self.repeats = recompute.is_traced_in_checkpoint()
 
     def _call(self, direction: str, call: Call, handle: Tensor, x: Tensor, tensors: Tensors) -> Any:
-        rest = call.first, call.sizes, call.shape, self.plan.needs
+        arguments = (*self.names, x, handle, list(tensors), call.first, call.sizes, call.shape)
         operator = getattr(_operators, direction).default
-        results = operator(*self.names, handle, x, list(tensors), *rest)
+        results = operator(*arguments, self.plan.needs, self.repeats)
+        if (self.plan, direction) not in _LAYOUTS:  # the operator ran for real
+            _fake(_PASSES[direction], *arguments, self.plan.needs, False)
         return _unpack(self.plan, direction, [x, *tensors, *results])
 
     def forward(self, call: Call, x: Tensor, tensors: Tensors) -> tuple[list[Any], list[Any]]:
@@ -148,7 +218,7 @@ class _Traced:
 
 
 def _run(*arguments: Any) -> list[Tensor]:
-    name, policy, handle, x, tensors, first, sizes = arguments
+    name, policy, x, handle, tensors, first, sizes = arguments
     call, choose = Call(_NOWHERE, x, first, sizes), functools.partial(_Traced, name, policy, handle)
     outputs: Sequence[Tensor]
     if torch.is_grad_enabled():
@@ -158,9 +228,10 @@ def _run(*arguments: Any) -> list[Tensor]:
     return list(outputs)
 
 
+_PASSES = {"forward": _forward, "backward": _backward}
 _library.impl("run", _run, "CompositeImplicitAutograd")
-for _pass in ("forward", "backward"):
-    _library.impl(_pass, functools.partial(_real, _pass), "CompositeExplicitAutograd")
+for _pass, _real in (("forward", _real_forward), ("backward", _real_backward)):
+    _library.impl(_pass, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(
-        f"transformer_engine::{_pass}", functools.partial(_fake, _pass), lib=_library
+        f"transformer_engine::{_pass}", functools.partial(_fake, _PASSES[_pass]), lib=_library
     )

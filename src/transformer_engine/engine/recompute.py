@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.fx.traceback
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
@@ -34,15 +35,16 @@ _BACKWARD_ENTRIES = [name for name in ("apply", "apply_boxed") if hasattr(Backwa
 class Record:
     """What a call read that may have changed by the time that it is repeated."""
 
-    def __init__(self, call: Call, region: Region) -> None:
-        self.region = region
+    def __init__(self, call: Call) -> None:
+        self.region = call.region
         state = call.site.forward
-        self.scale = state.scale.clone() if state and region.schedule else None
+        self.scale = state.scale.clone() if state and call.region.schedule else None
         self.backward = call.backward_slots, call.ledger
         self.cache = dict(call.site.cache) if call.first is False else {}
 
     def repeat(self, call: Call) -> None:
         """Have `call` read the same, and leave no trace in the module."""
+        call.region = self.region
         if call.first is not None:
             call.site = call.site.with_cache(dict(self.cache))
         if self.scale is not None:
@@ -139,6 +141,11 @@ def will_be_repeated() -> bool:
     return any(ctx.next_functions for ctx in _functions())
 
 
+def is_traced_in_checkpoint() -> bool:
+    """Whether the compiler is tracing a checkpoint, whose calls its backward graph repeats."""
+    return "ac_graph_id" in torch.fx.traceback.get_current_meta() or bool(_frames())
+
+
 def _tape(owner: Any, region: Region) -> Tape:
     tape = vars(owner).get("transformer_engine_tape")
     if tape is None:
@@ -175,35 +182,33 @@ def start(
     x: Tensor,
     first: bool | None,
     sizes: Sequence[int] | None,
-    label: int | None = None,
     in_function: bool = True,
-) -> tuple[Call, Region, bool]:
-    """As `begin`. Also gives the region to run in, and whether the call will be repeated.
+) -> Call:
+    """As `begin`, but a repeat is in the region of the call that it repeats.
 
-    `label` tells apart the checkpoints inside one compiled function. Without `in_function`, the
-    autograd functions around the call are known not to be checkpoints.
+    Without `in_function`, the autograd functions around the call are known not to repeat it.
     """
-    key, player = (site, label), current.player
+    key, player = (site, first), current.player
     record = player.take(key) if player else None
     if record is None and current.phase:
         record = _oldest_waiting(site)
     if record is None:
         call = begin(site, region, x, first, sizes)
     else:
-        call, region = Call(site, x, first, sizes), record.region
+        call = Call(site, x, first, sizes)
         record.repeat(call)
 
     functions = _functions() if in_function else []
     owners = [*_frames(), *(ctx for ctx in functions if ctx.next_functions)]
     announced = current.phase is False and record is None
     if not (owners or announced):
-        return call, region, False
-    record = record or Record(call, region)
-    for tape in {_tape(owner, region) for owner in owners}:
+        return call
+    record, call.repeats = record or Record(call), True
+    for tape in {_tape(owner, call.region) for owner in owners}:
         if not player or tape is not player.tape:
             tape.records[key].append(record)
     if announced:
         while site.waiting and site.waiting[0]() is None:
             site.waiting.popleft()
         site.waiting.append(weakref.ref(record) if functions else lambda: record)
-    return call, region, True
+    return call

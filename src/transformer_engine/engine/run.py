@@ -25,14 +25,12 @@ def run(
 ) -> Sequence[Tensor]:
     """The outputs of the blueprint `name`, under the current autocast."""
     if torch.compiler.is_dynamo_compiling():
-        return compiled.run(name, current.policy, site.handle, x, tensors, first, sizes)
-    region = current.region
-    if recompute.is_possible():
-        call, region, repeats = recompute.start(site, region, x, first, sizes)
-    else:
-        call, repeats = begin(site, region, x, first, sizes), False
+        return compiled.run(name, current.policy, x, site.handle, tensors, first, sizes)
+    start = recompute.start if recompute.is_possible() else begin
+    call = start(site, current.region, x, first, sizes)
+    policy = call.region.policy
     if torch.is_grad_enabled():
-        return _apply(functools.partial(plan_for, name, region.policy), call, x, *tensors)
+        return _apply(functools.partial(plan_for, name, policy), call, x, *tensors)
     # Weights that are cached now must also serve the backward pass of the repeat.
-    plan = plan_for(name, region.policy, (repeats and first is not None, *[False] * len(tensors)))
-    return run_forward(plan, call, x, tensors)[0]
+    needs = (call.repeats and first is not None,) + (False,) * len(tensors)
+    return run_forward(plan_for(name, policy, needs), call, x, tensors)[0]

@@ -118,6 +118,8 @@ class Call:
     postponed: Any = None  # this backward pass's weight gradients, for `backward_dw`
     skip: Tensor | None = None  # on the device: nonzero leaves cached weights as they are
     compiled = False
+    region = OUTSIDE
+    repeats = False  # a checkpoint will make this call again
 
     def __init__(
         self, site: Site, x: Tensor, first: bool | None, sizes: Sequence[int] | None
@@ -142,6 +144,7 @@ def begin(
     """Start a forward pass."""
     site.enter(region, x.device)
     call = Call(site, x, first, sizes)
+    call.region = region
     if first is not None:
         call.skip = current.skip
     if region.schedule is not None and (state := site.forward) is not None:

@@ -46,9 +46,13 @@ class autocast(contextlib.ContextDecorator):
         self._graph = _graph
 
     def __enter__(self) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self.__enter__)()
         current.outer.append(context.switch(context.new_region(*self._arguments)))
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self.__exit__)(error)
         region = context.switch(current.outer.pop())
         if current.outer or error or self._graph or current.phase or recompute.in_backward():
             return
