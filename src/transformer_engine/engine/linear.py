@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels import backend, cast
 from ..kernels.formats import MICROSCALED, Operand, Scheme, Slot, Want
 from ..kernels.gemm import Product, gemm
-from . import values, weights
+from . import custom, values, weights
 from .policy import Policy
 from .scaling import BACKWARD_SLOTS, FORWARD_SLOTS
 from .site import Call
@@ -74,6 +74,10 @@ class Linear(Stage):
     keep_input: bool = False  # save the input itself, not its encoding
     keep_weight: bool = True  # save the weight's encoding; sharded modules must not
 
+    def __init_subclass__(cls) -> None:
+        for name in vars(cls).keys() & {"forward", "backward"}:
+            setattr(cls, name, getattr(custom, name)(vars(cls)[name]))
+
     @property
     def arity(self) -> int:
         return len(self.parts) * (1 + self.biased)
@@ -94,6 +98,7 @@ class Linear(Stage):
             weight_again,
         )
 
+    @custom.forward
     def forward(
         self, setup: Setup, call: Call, x: Value, tensors: Tensors
     ) -> tuple[Value, Tensors]:
@@ -124,9 +129,10 @@ class Linear(Stage):
         """The forward GEMM's right operand, and the tensors for `weight_columns`."""
         slot = call.forward_slots[FORWARD_SLOTS * self.gemm + 1]
         want, again = setup.weight, setup.weight_again
-        if isinstance(parts[0], Stored):
+        is_stored = isinstance(parts[0], Stored)
+        if is_stored and not call.compiled:  # what compiled code saves cannot vary
             want, again = Want(want.scheme), True
-        if call.first is None or again:
+        if call.first is None or again or is_stored:
             row, col, _ = weights.encode(parts, want, slot, call.dtype)
         else:
             row, col, _ = weights.encode_once(parts, want, slot, call, self.gemm)
@@ -156,6 +162,7 @@ class Linear(Stage):
         assert col is not None
         return col
 
+    @custom.backward
     def backward(self, setup: Setup, call: Call, dy: Value, saved: Tensors) -> tuple[Any, Tensors]:
         slot = call.backward_slots[BACKWARD_SLOTS * self.gemm]
         row, col, sums = values.encode(dy, setup.gradient, slot)

@@ -42,6 +42,8 @@ def name_of(policy: Policy) -> str:
 
 NO_POLICY = name_of(Policy())
 CALIBRATING = name_of(Policy(calibrating=True))
+#: As a policy's weight scheme: each GEMM takes its schemes from quantizers of its own.
+CUSTOM = Scheme("custom")
 
 
 def _elements(recipe: Any) -> tuple[Any, Any, Any]:
@@ -91,6 +93,7 @@ _LOWERINGS: dict[type, Callable[[Any], Policy]] = {
     recipes.Float8BlockScaling: _blocks,
     recipes.MXFP8BlockScaling: lambda recipe: _uniform(recipe, "mx"),
     recipes.NVFP4BlockScaling: _nvfp4,
+    recipes.CustomRecipe: lambda recipe: Policy(weight=CUSTOM),
 }
 
 
@@ -127,3 +130,20 @@ def lower(recipe: recipes.Recipe) -> tuple[str, Schedule | None]:
     key = _ByValue((type(recipe), *[item for item in vars(recipe).items() if item[1].__hash__]))
     key.recipe = recipe
     return _lower(key)
+
+
+def is_native(quantizer: Any) -> bool:
+    """Whether a quantizer's `scheme()` and `slot(device)` can stand in for calling it."""
+    return hasattr(quantizer, "is_native") and quantizer.is_native()
+
+
+def weight_scheme(recipe: Any) -> Scheme:
+    """How a recipe encodes weights."""
+    scheme = POLICIES[lower(recipe)[0]].weight
+    if scheme is not CUSTOM:
+        return scheme
+    if not is_native(quantizer := recipe.qfactory("linear_weight")):
+        raise NotImplementedError(
+            f"quantized parameters need a built-in quantizer, but qfactory gave {quantizer!r}"
+        )
+    return quantizer.scheme()

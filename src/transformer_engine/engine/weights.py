@@ -10,7 +10,7 @@ from torch import Tensor
 from ..kernels import cast
 from ..kernels.formats import Encoded, Operand, Slot, Want
 from .site import Call
-from .stored import Stored
+from .stored import Stored, own_amax
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
@@ -35,8 +35,10 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
 
 def encode(parts: Sequence[Tensor], want: Want, slot: Slot, dtype: torch.dtype) -> Encoded:
     first = parts[0]
-    if isinstance(first, Stored) and len(parts) == 1 and (own := first.encoded_as(want)):
-        return own
+    if isinstance(first, Stored):
+        if len(parts) == 1 and (own := first.encoded_as(want)):
+            return own
+        want = want._replace(scheme=own_amax(want.scheme))  # a quantized weight never clips
     weight = joined(parts)
     if want.scheme.scaling == "none" and weight.dtype != dtype:
         weight = weight.to(dtype)

@@ -4,12 +4,15 @@ from . import (
     constants,
     cpp_extensions,
     distributed,
+    float8_tensor,
     fp8,
     module,
     ops,
     optimizers,
     quantization,
+    quantized_tensor,
     router,
+    tensor,
     utils,
 )
 from .attention import DotProductAttention, InferenceParams
@@ -41,6 +44,27 @@ from .quantization import (
     is_mxfp8_available,
     is_nvfp4_available,
 )
+from .tensor import (
+    Float8BlockQuantizer,
+    Float8BlockwiseQTensor,
+    Float8BlockwiseQTensorStorage,
+    Float8CurrentScalingQuantizer,
+    Float8Quantizer,
+    Float8Tensor,
+    Float8TensorStorage,
+    MXFP8Quantizer,
+    MXFP8Tensor,
+    MXFP8TensorStorage,
+    NVFP4Quantizer,
+    NVFP4Tensor,
+    NVFP4TensorStorage,
+    QuantizedTensor,
+    QuantizedTensorStorage,
+    Quantizer,
+    prepare_for_saving,
+    restore_from_saved,
+)
+from .tensor.model_init import fp8_model_init, quantized_model_init
 from .transformer import TransformerLayer
 from .utils import (
     get_cudnn_version,

@@ -8,6 +8,7 @@ from .quantization import (
     check_mxfp8_support,
     check_nvfp4_support,
     fp8_autocast,
+    fp8_model_init,
     get_default_fp8_recipe,
 )
 
@@ -19,5 +20,6 @@ __all__ = [
     "check_mxfp8_support",
     "check_nvfp4_support",
     "fp8_autocast",
+    "fp8_model_init",
     "get_default_fp8_recipe",
 ]

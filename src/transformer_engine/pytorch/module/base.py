@@ -15,6 +15,8 @@ from ...engine.context import current
 from ...engine.parallel import ParallelLinear, gather_sequence
 from ...engine.site import Site
 from .. import extra_state
+from ..tensor import model_init
+from ..tensor.coded import CodedTensor
 from ..utils import default_device, divide, one_of, positive
 from .planned import PLAIN, PlannedModule
 
@@ -26,6 +28,14 @@ def get_dummy_wgrad(shape: Sequence[int], dtype: torch.dtype, zero: bool = False
     return weights.dummy_gradient(
         shape, dtype, torch.empty(0, device=default_device()).device, zero
     )
+
+
+def _keeping_bytes(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """As `convert`, but a quantized tensor stays one, with the bytes that it has."""
+    result = convert(tensor)
+    if isinstance(tensor, CodedTensor) and not isinstance(result, CodedTensor):
+        return tensor.moved(result.device, result.dtype)
+    return result
 
 
 class FP8Meta(dict[str, Any]):
@@ -129,9 +139,10 @@ class TransformerEngineBaseModule(PlannedModule):
         split = dict(
             tensor_model_parallel=True, partition_dim=int(mode == "row"), partition_stride=1
         )
+        setting = model_init.current_setting()
         for name, count in zip(weight_names, rows):
             weight = torch.empty(count, features, **where)
-            self._add_parameter(name, weight, init_method or default_init, **split)
+            self._add_parameter(name, weight, init_method or default_init, setting, **split)
         tags: dict[str, Any] = split if mode == "column" else {}
         if mode == "row":
             tags = dict(sequence_parallel=self.sequence_parallel)
@@ -154,19 +165,27 @@ class TransformerEngineBaseModule(PlannedModule):
             main_grad=bool(self.fuse_wgrad_accumulation),
             postpone=bool(self.delay_wgrad_compute),
             keep_input=bool(self.save_original_input),
-            keep_weight=not getattr(self, "_is_fsdp_managed_module", False),
+            keep_weight=not (
+                getattr(self, "_is_fsdp_managed_module", False) or self._is_stored(gemm)
+            ),
         )
         if mode is None or self.tp_size == 1:
             return linear.Linear(**options)
         sequence = bool(self.sequence_parallel)
         return ParallelLinear(**options, mode=mode, size=self.tp_size, sequence=sequence)
 
+    def _is_stored(self, gemm: int) -> bool:
+        return isinstance(self._parameters.get(self._weight_names[gemm][0]), CodedTensor)
+
+    def _stored(self) -> dict[str, Any]:
+        return {name: p for name, p in self._parameters.items() if isinstance(p, CodedTensor)}
+
     def _linear_names(self, gemm: int, biased: bool) -> tuple[str, ...]:
         return self._weight_names[gemm] + (self._bias_names[gemm] if biased else ())
 
     def _adds_bias(self, variant: str) -> bool:
         """Whether the last GEMM adds its bias. A parent that fuses with this module wants it to."""
-        return self.use_bias and not (self.return_bias and variant == PLAIN)
+        return self.use_bias and not (self.return_bias and variant.startswith(PLAIN))
 
     def _rebuild(self) -> None:
         super()._rebuild()
@@ -201,7 +220,11 @@ class TransformerEngineBaseModule(PlannedModule):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         before = [parts[0].data_ptr() for parts in self._split_parameters()]
-        super()._apply(fn, recurse)
+        # PyTorch swaps a quantized parameter for its conversion, attributes and all.
+        tagged = [(p, model_init.attributes(p)) for p in self._stored().values()]
+        super()._apply(functools.partial(_keeping_bytes, fn) if tagged else fn, recurse)
+        for parameter, tags in tagged:
+            vars(parameter).update(tags)
         if before != [parts[0].data_ptr() for parts in self._split_parameters()]:
             self._settle()
         return self
@@ -313,6 +336,11 @@ class TransformerEngineBaseModule(PlannedModule):
         elif site.forward is not None and site.backward is not None:
             for each in (site.forward, site.backward):
                 each.load(torch.ones_like(each.scale), torch.zeros_like(each.amax_history))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in () if keep_vars else self._stored():
+            destination[prefix + name].exported()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # Read first, so that a bad state changes nothing. Other libraries' checkpoints have none.

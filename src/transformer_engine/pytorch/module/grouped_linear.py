@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...engine.experts import Experts
 from ...engine.stages import Stage
+from ...engine.stored_plans import StoredExperts
 from ..utils import DEFAULT_DEVICE, one_of, positive, resolve_device
 from .base import TransformerEngineBaseModule
 from .planned import PLAIN, resolve_dtype
@@ -68,7 +69,8 @@ class GroupedLinear(TransformerEngineBaseModule):
         biased = self._adds_bias(variant)
         names = [name for (name,) in self._weight_names + (self._bias_names if biased else [])]
         shape = self.out_features, self.in_features
-        return [Experts(self.num_gemms, shape, self._linear_stage(0, None, biased))], names
+        kind = StoredExperts if self._is_stored(0) else Experts
+        return [kind(self.num_gemms, shape, self._linear_stage(0, None, biased))], names
 
     def forward(
         self, inp: Tensor, m_splits: Sequence[int] | Tensor, is_first_microbatch: bool | None = None

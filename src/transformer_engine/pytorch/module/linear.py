@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from ...engine.stages import Stage
+from ...engine.stored_plans import Emit
 from ..utils import DEFAULT_DEVICE, divide, one_of, resolve_device
 from .base import TransformerEngineBaseModule
 from .planned import PLAIN, resolve_dtype
 
 Split = Sequence[str] | dict[str, int] | None
+_OUTPUT, _GRAD = "+fp8_output", "+fp8_grad"
 
 
 class _OneGemm(TransformerEngineBaseModule):
@@ -40,10 +42,18 @@ class _OneGemm(TransformerEngineBaseModule):
             ]
         self._add_linear(parts, self.in_features, parallel_mode, init_method, **where)
         self.weight_names, self.bias_names = list(self._weight_names[0]), list(self._bias_names[0])
+        before, after = (Emit(gradient=True),), (Emit(gradient=False),)
+        self._variants |= {
+            PLAIN + _OUTPUT: ((), after),
+            PLAIN + _GRAD: (before, ()),
+            PLAIN + _OUTPUT + _GRAD: (before, after),
+        }
 
     def _forward(self, inp: Tensor, first: bool | None, fp8_output: bool, fp8_grad: bool) -> Any:
         if fp8_output or fp8_grad:
-            raise NotImplementedError("fp8_output and fp8_grad are not supported yet")
+            return self._run(
+                PLAIN + _OUTPUT * bool(fp8_output) + _GRAD * bool(fp8_grad), inp, first
+            )
         return self._run(PLAIN, inp, first)
 
     def extra_repr(self) -> str:

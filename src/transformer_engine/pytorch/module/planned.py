@@ -10,6 +10,8 @@ from ...engine.plan import blueprint
 from ...engine.run import run
 from ...engine.site import Site
 from ...engine.stages import Stage
+from ...engine.stored import Stored
+from ..tensor import model_init
 from ..utils import default_device, one_of
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -17,10 +19,11 @@ PLAIN = "plain"
 
 
 class Start(NamedTuple):
-    """How a parameter starts, and the attributes that it carries."""
+    """How a parameter starts, the attributes that it carries, and whether it is quantized."""
 
     initialize: Callable[[Tensor], Any]
     tags: dict[str, Any]
+    setting: model_init.Setting | None
 
 
 def resolve_dtype(dtype: torch.dtype | None) -> torch.dtype:
@@ -82,7 +85,7 @@ class PlannedModule(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in self._SETTINGS and "_blueprints" in self.__dict__:
+        if (name in self._SETTINGS or isinstance(value, Stored)) and "_blueprints" in self.__dict__:
             self._rebuild()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -90,30 +93,49 @@ class PlannedModule(nn.Module):
         self._rebuild()
 
     def _add_parameter(
-        self, name: str, data: Tensor, initialize: Callable[[Tensor], Any], **tags: Any
+        self,
+        name: str,
+        data: Tensor,
+        initialize: Callable[[Tensor], Any],
+        setting: model_init.Setting | None = None,
+        **tags: Any,
     ) -> None:
         self.register_parameter(name, nn.Parameter(data))
-        self._starts[name] = Start(initialize, tags)
+        self._starts[name] = Start(initialize, tags, setting)
         vars(self._parameters[name]).update(tags)
 
     def _finish(self, device: torch.device) -> None:
         """End a constructor."""
+        if device.type == "meta":
+            for name in self._starts:
+                self._store(name)
+        else:
+            PlannedModule.reset_parameters(self)
         self._rebuild()
-        PlannedModule.reset_parameters(self, defer_init=device.type == "meta")
+
+    def _store(self, name: str) -> None:
+        """Quantize a parameter, if it was added under `quantized_model_init`."""
+        if (setting := self._starts[name].setting) is not None:
+            self._parameters[name] = model_init.stored_as_asked(getattr(self, name), setting)
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Initialize the parameters. Any on the meta device first move to the default device."""
         if defer_init:
             return
-        for name, (_, tags) in self._starts.items():
+        for name, (_, tags, setting) in self._starts.items():
             parameter = getattr(self, name)
             if parameter.is_meta:
                 data = torch.empty_like(parameter, device=default_device())
-                tags = {**vars(parameter), **tags}
+                tags = {**model_init.attributes(parameter), **tags}
                 setattr(self, name, parameter := nn.Parameter(data, parameter.requires_grad))
             vars(parameter).update(tags)
+            values = torch.empty_like(parameter) if isinstance(parameter, Stored) else parameter
             with torch.no_grad():
-                self._initialize(name, parameter)
+                self._initialize(name, values)
+            if values is parameter:
+                self._store(name)
+            else:
+                model_init.restart(parameter, values, setting)
         self._settle()
 
     def _initialize(self, name: str, parameter: Tensor) -> None:
@@ -138,6 +160,8 @@ class PlannedModule(nn.Module):
                 f"{type(self).__name__} takes an input whose last dimension is {features}, "
                 f"got {list(x.shape)}"
             )
+        if torch.compiler.is_dynamo_compiling() and isinstance(x, Stored):
+            x = x.dequantize()
         device, own, dtype = x.device, x.dtype, autocast_dtype(x) or dtype
         for tensor in tensors:
             if tensor is None:

@@ -1,0 +1,309 @@
+"""The one implementation behind every built-in quantized tensor.
+
+A tensor is a strided window on a matrix of `Codes`. So views of any format cost nothing, and a
+write through one reaches the bytes.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_map_only
+
+from ...engine import stored_plans
+from ...engine.stored import Codes, Stored, describe, described, is_traced, matrix_shape, own_amax
+from ...kernels.formats import NO_SLOT, Encoded, Want
+from .quantized_tensor import QuantizedTensor, straight_through
+from .storage import CodedStorage
+
+aten = torch.ops.aten
+_RESHAPES = (aten._unsafe_view.default, aten.unsafe_split.Tensor)
+
+
+def _inner(place: int) -> property:
+    return property(lambda self: self._codes.tensors()[place])
+
+
+def _if_preserved(method: Callable[..., Any]) -> property:
+    """A method that exists only on parameters made with `preserve_high_precision_init_val`."""
+
+    def bound(self: Any) -> Any:
+        if "_high_precision_init_val" not in vars(self):
+            raise AttributeError(method.__name__)
+        return method.__get__(self)
+
+    return property(bound, doc=method.__doc__)
+
+
+class CodedTensor(CodedStorage, QuantizedTensor):
+    """Takes the `shape` and `dtype` that it stands for, then its storage class's arguments."""
+
+    #: Set on the entries of a state dict: a list with room for their dequantized values.
+    _exported: list[Tensor] | None = None
+    size = Tensor.size  # type: ignore[assignment]
+
+    def __new__(
+        cls, shape: Sequence[int], dtype: torch.dtype, *, requires_grad: bool = False, **data: Any
+    ) -> Any:
+        data.pop("device", None)  # the data's
+        codes = cls._assemble(**data)[0]
+        if matrix_shape(shape) != (codes.rows, codes.cols):
+            raise ValueError(f"shape is {list(shape)}, but the data is {codes.rows} x {codes.cols}")
+        return cls.over(codes, shape, dtype).requires_grad_(requires_grad)
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        """`__new__` does it all."""
+
+    @staticmethod
+    def over(
+        codes: Codes,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        stride: Any = None,
+        offset: Any = None,
+    ) -> Any:
+        """A tensor of the class for `codes`, that shows them with this shape."""
+        kind = Stored.classes[codes.scheme.scaling]
+        tensor = Tensor._make_wrapper_subclass(
+            kind, shape, stride, offset, dtype=dtype, device=codes.bytes.device
+        )
+        tensor._codes = codes
+        return tensor
+
+    def _showing(self, codes: Codes, dtype: torch.dtype | None = None) -> Any:
+        window = self.stride(), self.storage_offset()
+        tensor = self.over(codes, self.shape, dtype or self.dtype, *window)
+        return tensor if self._exported is None else tensor.exported()
+
+    @property
+    def _shape(self) -> Any:  # type: ignore[override]
+        return self.shape
+
+    def _is_whole(self) -> bool:
+        codes = self._codes
+        return (
+            matrix_shape(self.shape) == (codes.rows, codes.cols)
+            and self.is_contiguous()
+            and not self.storage_offset()
+        )
+
+    def _window(self, matrix: Tensor) -> Tensor:
+        offset = matrix.storage_offset() + self.storage_offset()
+        return matrix.as_strided(self.shape, self.stride(), offset)
+
+    def _values(self, dtype: torch.dtype) -> Tensor:
+        matrix = self._codes.decode(dtype)
+        if self._is_whole():
+            return aten._unsafe_view.default(matrix, self.shape)
+        return self._window(matrix).clone()
+
+    def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
+        """The values, as a plain tensor. Gradients pass straight through."""
+        return straight_through(lambda x: x._values(dtype or x.dtype), self)
+
+    def quantize_(self, tensor: Tensor, *, noop_flag: Tensor | None = None) -> Any:
+        """Encode `tensor` into this one's memory, unless the tensor `noop_flag` is nonzero."""
+        return self._get_quantizer().update_quantized(tensor, self, noop_flag=noop_flag)
+
+    def decode(self) -> Tensor:
+        if self._is_whole():
+            return self._codes.decode(self.dtype)
+        return self._values(self.dtype).reshape(matrix_shape(self.shape))
+
+    def encoded_as(self, want: Want) -> Encoded | None:
+        return self._codes.encoded_as(want, self.dtype) if self._is_whole() else None
+
+    def moved(self, device: torch.device, dtype: torch.dtype) -> Any:
+        """The same bytes on `device`, standing for `dtype`. From the meta device, room for them."""
+        move = torch.zeros_like if self.is_meta else Tensor.to
+        return self._showing(self._codes.map(lambda tensor: move(tensor, device=device)), dtype)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        """Assigning a plain tensor encodes it."""
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if type(value) is not type(self):
+            value, codes = value.detach(), self._codes
+            if (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device):
+                self.data.copy_(value)
+                return
+            value = value.dequantize() if isinstance(value, Stored) else value
+            want = Want(own_amax(codes.scheme), codes.row is not None, codes.col is not None)
+            codes = Codes.of(value.reshape(matrix_shape(value.shape)), want)
+            value = self.over(codes, value.shape, value.dtype)
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self._codes = value._codes  # type: ignore[attr-defined]
+
+    @_if_preserved
+    def get_high_precision_init_val(self) -> Tensor | None:
+        """The initial values before they were encoded, on the CPU. None once cleared."""
+        return self._high_precision_init_val
+
+    @_if_preserved
+    def clear_high_precision_init_val(self) -> None:
+        """Free the initial values."""
+        self._high_precision_init_val: Tensor | None = None
+
+    # Operations
+
+    def _opened(self, whole: dict[int, Tensor]) -> Tensor:
+        key = id(self._codes)
+        if key not in whole:
+            whole[key] = self._codes.decode(self.dtype)
+        return self._window(whole[key])
+
+    def _close(self, whole: dict[int, Tensor]) -> None:
+        codes = self._codes
+        if codes.pooled and self.numel() != codes.rows * codes.cols:
+            raise NotImplementedError(
+                "writing to a shard of a quantized parameter after replace_raw_data would give "
+                "each rank its own scale: use cast_master_weights_to_fp8"
+            )
+        if (matrix := whole.pop(id(codes), None)) is not None:
+            self._write(matrix)
+
+    def _write(self, matrix: Tensor) -> None:
+        codes = self._codes
+        if codes.quantizer is None:
+            codes.write(matrix, own_amax(codes.scheme), NO_SLOT)
+        else:
+            codes.write(matrix, codes.scheme, codes.quantizer.slot(matrix.device))
+
+    def _copy(self, source: Tensor) -> None:
+        codes = self._codes
+        if isinstance(source, CodedTensor) and source.shape == self.shape and source._is_whole():
+            want = Want(codes.scheme, codes.row is not None, codes.col is not None)
+            theirs = source._codes
+            if theirs.scheme.dtype == want.scheme.dtype and (own := source.encoded_as(want)):
+                codes.take(Codes(theirs.scheme, theirs.rows, theirs.cols, *own[:2]))
+                return
+        source = source.dequantize() if isinstance(source, Stored) else source
+        source = source.to(self.device, self.dtype).expand(self.shape)
+        self._write(source.reshape(codes.rows, codes.cols))
+
+    @classmethod
+    @torch._disable_dynamo
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in stored_plans.PASSES:
+            return stored_plans.call_flattened(func, args)
+        self = args[0] if args else None
+        if not isinstance(self, CodedTensor):
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        if func is aten.detach.default:
+            return return_and_correct_aliasing(func, args, kwargs, self._showing(self._codes))
+        if (func.is_view and func is not aten.view.dtype) or func in _RESHAPES:
+            return self._viewed(func, args, kwargs)
+        if self._is_whole():
+            if func is aten.copy_.default:
+                self._copy(args[1])
+                return self
+            if func is aten.clone.default:
+                return self._showing(self._codes.map(Tensor.clone))
+        if func is aten._to_copy.default:
+            dtype, device = kwargs.get("dtype") or self.dtype, kwargs.get("device") or self.device
+            if dtype == self.dtype and self._is_whole():
+                return self._showing(self._codes.map(lambda t: t.to(device, copy=True)))
+            return func(self._values(dtype if dtype.itemsize > 1 else self.dtype), **kwargs)
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _viewed(self, func: Any, args: Any, kwargs: Any) -> Any:
+        codes = self._codes
+        frame = self._window(torch.empty(codes.rows * codes.cols, dtype=self.dtype, device="meta"))
+        views = tree_map_only(
+            Tensor,
+            lambda t: self.over(codes, t.shape, self.dtype, t.stride(), t.storage_offset()),
+            func(frame, *args[1:], **kwargs),
+        )
+        return return_and_correct_aliasing(func, args, kwargs, views)
+
+    # torch.compile
+
+    _inner0, _inner1, _inner2, _inner3, _inner4, _inner5 = map(_inner, range(6))
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        codes = self._codes
+        form = describe(codes.scheme), codes.rows, codes.cols, self.storage_offset()
+        return [f"_inner{place}" for place in codes.tensors()], (*form, str(self.dtype)[6:])
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], form: Any, shape: Any, stride: Any) -> Any:
+        scheme, rows, cols, offset, dtype = form
+        codes = Codes(described(scheme), rows, cols, None, None)
+        codes = codes.holding({int(name[-1]): tensor for name, tensor in inner.items()})
+        return CodedTensor.over(codes, shape, getattr(torch, dtype), stride, offset)
+
+    def _stable_hash_for_caching(self) -> str:
+        names, form = self.__tensor_flatten__()
+        inner = [(getattr(self, name).shape, getattr(self, name).stride()) for name in names]
+        return repr(
+            (names, form, inner, self.shape, self.stride(), self.device, self.requires_grad)
+        )
+
+    # Copies and checkpoints
+
+    def _tags(self) -> dict[str, Any]:
+        self._clear_non_serializable_cached_data()
+        return {k: v for k, v in vars(self).items() if k not in ("_codes", "_exported")}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if id(self._codes) not in memo:
+            memo[id(self._codes)] = self._codes.map(Tensor.clone)
+        twin = self._showing(memo[id(self._codes)]).requires_grad_(self.requires_grad)
+        memo[id(self)] = twin
+        vars(twin).update(copy.deepcopy(self._tags(), memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        names, form = self.__tensor_flatten__()
+        # As bytes, which plain pickle can also read back. A view of a large buffer is copied out.
+        inner = {name: _packed(getattr(self, name)) for name in names}
+        return _rebuild, (
+            inner, form, tuple(self.shape), self.stride(), self.requires_grad, self._tags()
+        )  # fmt: skip
+
+    def exported(self) -> Any:
+        """Let readers of raw memory, such as safetensors, find this tensor's values there."""
+        self._exported = []
+        return self
+
+    def _spelled_out(self) -> Tensor:
+        assert self._exported is not None
+        values = self._values(self.dtype).contiguous()
+        if not self._exported:
+            self._exported.append(values)
+        return self._exported[0].copy_(values)
+
+    def data_ptr(self) -> int:
+        return super().data_ptr() if self._exported is None else self._spelled_out().data_ptr()
+
+    def untyped_storage(self) -> Any:
+        """That of the bytes, except for torch.compile, which reads those for itself."""
+        if torch._guards.TracingContext.try_get() or is_traced(self._codes.bytes):
+            return super().untyped_storage()
+        source = self._codes.bytes if self._exported is None else self._spelled_out()
+        return source.untyped_storage()
+
+
+def _packed(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
+    bits = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    return bits.clone() if bits.untyped_storage().nbytes() > bits.nbytes else bits, tensor.dtype
+
+
+def _rebuild(
+    inner: Any, form: Any, shape: Any, stride: Any, requires_grad: bool, tags: dict[str, Any]
+) -> Tensor:
+    inner = {name: bits.view(dtype) for name, (bits, dtype) in inner.items()}
+    tensor = CodedTensor.__tensor_unflatten__(inner, form, shape, stride)
+    tensor._codes.check()
+    vars(tensor).update(tags, _codes=tensor._codes)
+    return (tensor if tags else tensor.exported()).requires_grad_(requires_grad)
+
+
+torch.serialization.add_safe_globals([_rebuild])

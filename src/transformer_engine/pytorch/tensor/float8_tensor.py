@@ -1,0 +1,177 @@
+"""FP8 with one scale for the whole tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine.stored import Codes, Stored, matrix_shape
+from ...kernels import cast, codec
+from ...kernels.formats import PER_TENSOR, Scheme, Slot
+from ..constants import DType
+from .coded import CodedTensor
+from .quantizer import SchemeQuantizer
+from .storage import CodedStorage, assemble, element_name, field, fp8_element
+
+
+class Float8TensorStorage(CodedStorage):
+    """Takes `data`, `fp8_scale_inv`, `fp8_dtype`, and perhaps `data_transpose` and `quantizer`."""
+
+    _data, _transpose = field("row", "data"), field("col", "data")
+
+    @staticmethod
+    def _assemble(
+        *,
+        data: Tensor | None,
+        fp8_scale_inv: Tensor,
+        fp8_dtype: DType,
+        data_transpose: Tensor | None = None,
+        quantizer: Any = None,
+    ) -> tuple[Codes, Sequence[int]]:
+        scheme = Scheme("tensor", fp8_element(fp8_dtype))
+        if quantizer is not None:
+            scheme = quantizer.scheme()._replace(dtype=scheme.dtype)
+        return assemble(scheme, (data, fp8_scale_inv), (data_transpose, fp8_scale_inv), quantizer)
+
+    @staticmethod
+    def _quantizer_for(scheme: Scheme, device: torch.device) -> Any:
+        return Float8CurrentScalingQuantizer(
+            element_name(scheme),
+            device,
+            force_pow_2_scales=scheme.power_of_2,
+            amax_epsilon=scheme.epsilon,
+        )
+
+    @property
+    def _scale_inv(self) -> Any:
+        operand = self._codes.row or self._codes.col
+        return operand and operand.scale
+
+    @_scale_inv.setter
+    def _scale_inv(self, value: Tensor) -> None:
+        self._scale_inv.copy_(value.reshape(1))
+
+    @property
+    def _transpose_invalid(self) -> bool:
+        return self._codes.col is None
+
+    @_transpose_invalid.setter
+    def _transpose_invalid(self, is_invalid: bool) -> None:
+        self.update_usage(columnwise_usage=not is_invalid)
+
+    def _create_transpose(self) -> None:
+        self.update_usage(columnwise_usage=True)
+
+
+class Float8Tensor(Float8TensorStorage, CodedTensor):
+    """Values that are `_data`, read as FP8, times `_scale_inv`."""
+
+
+Stored.classes.update(dict.fromkeys(PER_TENSOR, Float8Tensor))
+
+
+class _PerTensorQuantizer(SchemeQuantizer):
+    _storage = Float8TensorStorage
+    dtype: DType
+
+    def create_tensor_from_data(
+        self,
+        data: Tensor,
+        fake_dtype: torch.dtype = torch.float32,
+        requires_grad: bool = False,
+        internal: bool = False,
+    ) -> Any:
+        """Wrap bytes that were encoded with this quantizer's present scale."""
+        scale_inv = self.scale.to(data.device).reciprocal()  # type: ignore[attr-defined]
+        fields = dict(data=data, fp8_scale_inv=scale_inv, fp8_dtype=self.dtype, quantizer=self)
+        if internal:
+            return Float8TensorStorage(fake_dtype=fake_dtype, **fields)
+        return Float8Tensor(data.shape, fake_dtype, requires_grad=requires_grad, **fields)
+
+
+class Float8Quantizer(_PerTensorQuantizer):
+    """Multiplies by `scale`, saturating, and raises `amax` to the tensor's: delayed scaling.
+
+    Both are float32 tensors of one element, which the caller may update in place.
+    """
+
+    def __init__(
+        self,
+        scale: Tensor,
+        amax: Tensor,
+        fp8_dtype: DType,
+        *,
+        rowwise: bool = True,
+        columnwise: bool = True,
+    ) -> None:
+        super().__init__(rowwise=rowwise, columnwise=columnwise)
+        self.scale, self.amax, self.dtype = scale, amax, fp8_dtype
+        self.scheme()
+
+    def scheme(self) -> Scheme:
+        return Scheme("given", fp8_element(self.dtype))
+
+    def slot(self, device: torch.device) -> Slot:
+        for name, state in (("scale", self.scale), ("amax", self.amax)):
+            fits = isinstance(state, Tensor) and state.numel() == 1 and state.dtype == torch.float32
+            if not fits or (state.device != device and device.type != "meta"):
+                raise ValueError(f"{name} must be one float32 element on {device}, got {state!r}")
+        return Slot(self.scale.detach().view(1), self.amax.detach().view(1))
+
+    def calibrate(self, tensor: Tensor) -> None:
+        """Set `amax` to the tensor's."""
+        amax = self.slot(tensor.device).amax
+        assert amax is not None
+        cast.raise_amax(tensor.detach().float().reshape(matrix_shape(tensor.shape)), amax.zero_())
+
+
+class Float8CurrentScalingQuantizer(_PerTensorQuantizer):
+    """Takes the scale from each tensor's own amax, which it leaves in `amax`.
+
+    Args:
+        use_existing_amax: Read `amax` rather than the tensor's.
+        with_amax_reduction, amax_reduction_group: Use the largest amax of these ranks.
+        force_pow_2_scales: Round the scale down to a power of 2.
+        amax_epsilon: The least amax that a scale is made from.
+    """
+
+    def __init__(
+        self,
+        fp8_dtype: DType,
+        device: Any,
+        *,
+        rowwise: bool = True,
+        columnwise: bool = True,
+        use_existing_amax: bool = False,
+        with_amax_reduction: bool = False,
+        amax_reduction_group: Any = None,
+        force_pow_2_scales: bool = False,
+        amax_epsilon: float = 0.0,
+    ) -> None:
+        super().__init__(rowwise=rowwise, columnwise=columnwise)
+        self.dtype, self.use_existing_amax = fp8_dtype, use_existing_amax
+        self.with_amax_reduction = with_amax_reduction
+        self.amax_reduction_group = amax_reduction_group
+        self.force_pow_2_scales, self.amax_epsilon = force_pow_2_scales, amax_epsilon
+        with torch.inference_mode(False):
+            self.amax = torch.zeros(1, dtype=torch.float32, device=device)
+        self.scheme()
+
+    @property
+    def scale(self) -> Tensor:
+        """The scale that `amax` gives."""
+        return codec.scale_from(self.amax, self.scheme())
+
+    def scheme(self) -> Scheme:
+        options = bool(self.force_pow_2_scales), float(self.amax_epsilon)
+        return Scheme("tensor", fp8_element(self.dtype), *options)
+
+    def slot(self, device: torch.device) -> Slot:
+        return Slot(reduce=self._agree)
+
+    def _agree(self, amax: Tensor) -> None:
+        if self.use_existing_amax:
+            amax.copy_(self.amax)
+        super()._agree(amax)
+        self.amax.copy_(amax)

@@ -1,0 +1,242 @@
+"""The one implementation behind every `...Storage` class, and NVIDIA's layouts of its data."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...engine.stored import Codes, matrix_shape
+from ...kernels.backend import ceil_div
+from ...kernels.formats import E2M1, E4M3, E5M2, PER_TENSOR, Operand, Scheme, allocate
+from ..constants import DType
+from .quantized_tensor import QuantizedTensorStorage
+
+_ELEMENTS = {DType.kFloat8E4M3: E4M3, DType.kFloat8E5M2: E5M2, DType.kFloat4E2M1: E2M1}
+_NAMES = {dtype: name for name, dtype in _ELEMENTS.items()}
+
+
+def fp8_element(fp8_dtype: Any) -> torch.dtype:
+    """The PyTorch dtype for an FP8 `DType`."""
+    dtype = _ELEMENTS.get(fp8_dtype, fp8_dtype)
+    if dtype not in (E4M3, E5M2):
+        raise ValueError(f"fp8_dtype must be kFloat8E4M3 or kFloat8E5M2, got {fp8_dtype!r}")
+    return dtype
+
+
+def fp4_element(fp4_dtype: Any) -> torch.dtype:
+    if fp4_dtype != DType.kFloat4E2M1:
+        raise ValueError(f"fp4_dtype must be kFloat4E2M1, got {fp4_dtype!r}")
+    return E2M1
+
+
+def element_name(scheme: Scheme) -> DType:
+    return _NAMES[scheme.dtype]
+
+
+def _flips_scales(scheme: Scheme, columns: bool) -> bool:
+    return scheme.scaling == "block" or (scheme.scaling == "mx" and columns)
+
+
+def _public_scales(operand: Operand, columns: bool) -> Tensor:
+    scheme, _, scale, _ = operand
+    assert scale is not None
+    if scheme.scaling in PER_TENSOR:
+        return scale
+    scale = scale.view(torch.uint8) if scale.itemsize == 1 else scale
+    height, width = {"block": (4, 1), "tile": (1, 4)}.get(scheme.scaling, (128, 4))
+    padding = 0, -scale.shape[1] % width, 0, -scale.shape[0] % height
+    scale = F.pad(scale, padding) if any(padding) else scale
+    scale = scale.t() if _flips_scales(scheme, columns) else scale
+    return scale.contiguous() if any(padding) else scale
+
+
+def _own_scales(scheme: Scheme, scale: Tensor, rows: int, cols: int, columns: bool) -> Tensor:
+    if scheme.scaling in PER_TENSOR:
+        return scale.reshape(-1)
+    room = allocate(scheme, rows, cols, scale).scale
+    assert room is not None
+    scale = scale.t() if _flips_scales(scheme, columns) else scale
+    return room.copy_(scale[: room.shape[0], : room.shape[1]].view(room.dtype))
+
+
+def _own_bytes(scheme: Scheme, data: Tensor, columns: bool) -> Tensor:
+    if data.itemsize != 1:
+        raise TypeError(f"quantized data must be bytes, got {data.dtype}")
+    if columns and scheme.scaling != "mx":
+        return data.flatten(1).view(scheme.dtype)
+    data = data.reshape(matrix_shape(data.shape)).view(scheme.dtype)
+    return data.t() if columns else data
+
+
+def assemble(
+    scheme: Scheme, row: Sequence[Any], col: Sequence[Any], quantizer: Any
+) -> tuple[Codes, Sequence[int]]:
+    """Codes and their shape, from each orientation's data, scales and amax in NVIDIA's layouts."""
+    per_byte = 2 if scheme.dtype == E2M1 else 1
+    if row[0] is not None:
+        shape = (*row[0].shape[:-1], row[0].shape[-1] * per_byte) if row[0].dim() else ()
+    elif col[0] is None:
+        raise ValueError("a quantized tensor needs row-wise or column-wise data, got neither")
+    elif scheme.scaling == "mx":
+        shape = tuple(col[0].shape)
+    else:
+        shape = (*col[0].shape[1:-1], col[0].shape[-1] * per_byte, col[0].shape[0])
+    rows, cols = matrix_shape(shape)
+    operands = [
+        None
+        if data is None
+        else Operand(
+            scheme,
+            _own_bytes(scheme, data, columns),
+            _own_scales(scheme, scale, *((cols, rows) if columns else (rows, cols)), columns),
+            *(each.reshape(-1) for each in amax),
+        )
+        for columns, (data, scale, *amax) in ((False, row), (True, col))
+    ]
+    return Codes(scheme, rows, cols, *operands, quantizer).check(), shape  # type: ignore[arg-type, call-arg]
+
+
+def field(side: str, name: str) -> Any:
+    """An attribute for one tensor of the "row" or "col" operand, in NVIDIA's layout.
+
+    It is a view, except that scales which need padding are a copy.
+    """
+    columns = side == "col"
+
+    def read(self: Any) -> Tensor | None:
+        operand = getattr(self._codes, side)
+        if operand is None or name == "amax":
+            return operand and operand.amax
+        if name == "scale":
+            return _public_scales(operand, columns)
+        return self._public_bytes(operand, columns)
+
+    def write(self: Any, value: Tensor | None) -> None:
+        codes = self._codes
+        operand, scheme = getattr(codes, side), codes.scheme
+        if value is None:
+            setattr(codes, side, None)
+            return
+        if operand is None:
+            raise RuntimeError(f"this tensor has no {'column' if columns else 'row'}-wise copy")
+        if name == "data":
+            value = _own_bytes(scheme, value, columns)
+        elif name == "scale":
+            shape = (codes.cols, codes.rows) if columns else (codes.rows, codes.cols)
+            value = _own_scales(scheme, value, *shape, columns)
+        place = 3 * columns + Operand._fields.index(name) - 1
+        changed = codes.holding({**codes.tensors(), place: value}).check()
+        codes.row, codes.col = changed.row, changed.col
+
+    return property(read, write)
+
+
+class CodedStorage(QuantizedTensorStorage):
+    """Codes, with the shape and dtype that they stand for."""
+
+    _codes: Codes
+    _shape: Sequence[int]
+    #: Each format gives these: its constructor's work, and a quantizer for a scheme.
+    _assemble: ClassVar[Callable[..., tuple[Codes, Sequence[int]]]]
+    _quantizer_for: ClassVar[Callable[[Scheme, torch.device], Any]]
+
+    def __init__(self, *args: Any, fake_dtype: torch.dtype = torch.float32, **kwargs: Any) -> None:
+        self._codes, self._shape = type(self)._assemble(*args, **kwargs)
+        self._dtype = fake_dtype
+
+    @classmethod
+    def over(cls, codes: Codes, shape: Sequence[int], dtype: torch.dtype) -> Any:
+        storage = cls.__new__(cls)
+        storage._codes, storage._shape, storage._dtype = codes, shape, dtype
+        return storage
+
+    def size(self, dim: int | None = None) -> Any:
+        """As `Tensor.size`."""
+        return torch.Size(self._shape) if dim is None else self._shape[dim]
+
+    def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
+        """The values, as a plain tensor."""
+        return self._codes.decode(dtype or self._dtype).view(self._shape)
+
+    def update_usage(
+        self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None
+    ) -> None:
+        """Have (True) or drop (False) each copy. Only per-tensor and 2D-block ones can be made."""
+        codes, kept = self._codes, []
+        for columns, usage, own in (
+            (False, rowwise_usage, codes.row),
+            (True, columnwise_usage, codes.col),
+        ):
+            if usage and own is None and (own := codes.oriented(columns)) is None:
+                raise RuntimeError(
+                    f"{'columnwise' if columns else 'rowwise'}_usage=True, but this "
+                    f"{type(self).__name__} lacks that copy, which only its source could give"
+                )
+            kept.append(own if usage or usage is None else None)
+        if not any(kept):
+            raise ValueError("update_usage would drop both the row-wise and the column-wise copy")
+        codes.row, codes.col = kept
+
+    def prepare_for_saving(self) -> tuple[list[Tensor | None], Any]:
+        tensors = self._codes.tensors()
+        self._codes = self._codes.holding({})
+        return [tensors.get(place) for place in range(6)], self
+
+    def restore_from_saved(self, tensors: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        self._codes = self._codes.holding(
+            {i: t for i, t in enumerate(tensors[:6]) if t is not None}
+        )
+        return tensors[6:]
+
+    def get_data_tensors(self) -> tuple[Tensor | None, ...]:
+        """The row-wise and column-wise bytes, each None if absent."""
+        return tuple(field(side, "data").fget(self) for side in ("row", "col"))
+
+    def _get_quantizer(self) -> Any:
+        codes = self._codes
+        if codes.quantizer is not None:
+            return codes.quantizer
+        quantizer = type(self)._quantizer_for(codes.scheme, codes.bytes.device)
+        quantizer.set_usage(rowwise=codes.row is not None, columnwise=codes.col is not None)
+        return quantizer
+
+    @property
+    def _fp8_dtype(self) -> DType:
+        return element_name(self._codes.scheme)
+
+    @property
+    def _quantizer(self) -> Any:
+        return self._get_quantizer()
+
+    @_quantizer.setter
+    def _quantizer(self, quantizer: Any) -> None:
+        self._codes.quantizer = quantizer
+
+    def _is_whole(self) -> bool:
+        return True
+
+    def _window(self, matrix: Tensor) -> Tensor:
+        return matrix.view(self._shape)
+
+    def _public_bytes(self, operand: Operand, columns: bool) -> Tensor:
+        codes, shape, data = self._codes, self._shape, operand.data.view(torch.uint8)
+        scheme, length = codes.scheme, codes.rows if columns else codes.cols
+        data = data[:, : ceil_div(length, 2) if scheme.dtype == E2M1 else length]
+        if not self._is_whole():
+            if columns or scheme.dtype == E2M1:
+                raise RuntimeError("this view cuts across the packed data: read its base's")
+            return self._window(data.contiguous())
+        if not columns:
+            return data.view(*shape[:-1], data.shape[1]) if shape else data.view(())
+        if scheme.scaling == "mx":
+            return data.t().view(shape)
+        return data if scheme.dtype == E2M1 else data.view(codes.cols, *shape[:-1])
+
+
+class BlockStorage(CodedStorage):
+    """The attributes of the formats in which each orientation has scales of its own."""
+
+    _rowwise_data, _rowwise_scale_inv = field("row", "data"), field("row", "scale")
+    _columnwise_data, _columnwise_scale_inv = field("col", "data"), field("col", "scale")

@@ -1,0 +1,84 @@
+"""Quantized weights under an optimizer that shards its master weights over ranks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...engine import shards
+from ...engine.stored import TRANSPOSABLE
+from .coded import CodedTensor
+
+
+def _raw(name: str, tensor: Any) -> Tensor:
+    if not isinstance(tensor, CodedTensor):
+        raise TypeError(f"{name} must be a quantized tensor, got {type(tensor).__name__}")
+    data = tensor.get_data_tensors()[0]
+    if data is None:
+        raise ValueError(f"{name} has no row-wise data")
+    return data
+
+
+def replace_raw_data(tensor: Tensor, new_raw_data: Tensor) -> None:
+    """Move a quantized tensor's row-wise bytes into `new_raw_data`, and keep them there."""
+    old, new = _raw("tensor", tensor), new_raw_data.detach()
+    fits = (new.dtype, new.numel(), new.device) == (old.dtype, old.numel(), old.device)
+    if not fits or not new.is_contiguous():
+        raise ValueError(
+            f"new_raw_data must be {old.numel()} contiguous {old.dtype} on {old.device}, got "
+            f"{list(new.shape)} of {new.dtype} on {new.device}"
+        )
+    codes = tensor._codes  # type: ignore[attr-defined]
+    new = new.view(old.shape).copy_(old).view(codes.rows, old.shape[-1])
+    codes.row, codes.pooled = codes.row._replace(data=new.view(codes.scheme.dtype)), True
+
+
+@torch.no_grad()
+def cast_master_weights_to_fp8(
+    model_weights: Sequence[Any],
+    master_weights: Sequence[Tensor | None],
+    start_offsets: Sequence[int | None],
+    group: Any,
+    fsdp_shard_model_weights: Sequence[Any] | None = None,
+) -> None:
+    """Encode each rank's shard of the master weights, with scales that all ranks agree on.
+
+    Gathering the bytes is left to the caller. Weights that store two copies, such as MXFP8's,
+    are instead summed over the group in high precision, and encoded whole.
+
+    Args:
+        model_weights: The quantized weights, the same on every rank of `group`.
+        master_weights: This rank's run of each flattened weight, or None if it has none.
+        start_offsets: Where each run starts.
+        fsdp_shard_model_weights: Where to write each run's bytes, if not into the weight.
+    """
+    targets = fsdp_shard_model_weights or [None] * len(model_weights)
+    lengths = [len(each) for each in (model_weights, master_weights, start_offsets, targets)]
+    if len(set(lengths)) > 1:
+        raise ValueError(f"the lists must have one entry for each weight, got lengths {lengths}")
+    sharded, whole = [], []
+    for weight, master, start, target in zip(model_weights, master_weights, start_offsets, targets):
+        _raw("each of model_weights", weight)
+        values = weight.new_empty(0) if master is None else master.reshape(-1)
+        start = 0 if master is None else start
+        if start is None or not 0 <= start <= weight.numel() - len(values):
+            raise ValueError(
+                f"a master weight of {len(values)} elements at start_offset {start} does not fit "
+                f"a weight of {weight.numel()}"
+            )
+        if isinstance(target, CodedTensor):
+            target = _raw("each of fsdp_shard_model_weights", target)
+        shard = shards.Shard(weight._codes, weight.dtype, values, start, target)
+        if weight._codes.scheme.scaling in TRANSPOSABLE:
+            sharded.append(shard)
+        elif target is None:
+            whole.append((weight, shard))
+        else:
+            raise NotImplementedError(f"fsdp_shard_model_weights for a {type(weight).__name__}")
+    shards.encode(sharded, group)
+    for weight, shard in whole:
+        values = shards.placed(shard, 0, shard.codes.rows)
+        dist.all_reduce(values, group=group)
+        weight.copy_(values.view(weight.shape))
