@@ -52,7 +52,8 @@ def _emit(
         else:
             q = v * scale
         mask = (m < m_end)[:, None] & (n < row_end)
-        tl.store(row + m[:, None] * row_width + n, q.to(row.dtype.element_ty), mask)
+        q = scales.narrowed(q, row.dtype.element_ty, rows)
+        tl.store(row + m[:, None] * row_width + n, q, mask)
     if col is not None:
         if SCALING == "block":
             each = scales.scale_from(scales.amax_of(v, 0), LARGEST, POWER_OF_2, EPSILON, CEILING)
@@ -62,7 +63,8 @@ def _emit(
             q = v * scale
         padded = tile * ROWS + tl.arange(0, ROWS)[:, None]
         mask = (padded < col_width) & (n < n_end)
-        tl.store(col + n.to(tl.int64) * col_width + padded, q.to(col.dtype.element_ty), mask)
+        q = scales.narrowed(q, col.dtype.element_ty, rows)
+        tl.store(col + n.to(tl.int64) * col_width + padded, q, mask)
 
 
 @kernel

@@ -202,7 +202,7 @@ def _encode(
         at = partials + (top // HEIGHT).to(gl.int64) * width + shift + n
         gl.store(at, gl.sum(v, 0), n < shape[1])
     if row is not None:
-        q = (v * scale).to(row.dtype.element_ty)
+        q = scales.narrowed(v * scale, row.dtype.element_ty, shape[0])
         corner, within, mask = _block(top, start, shape, width, HEIGHT, BY_ROWS)
         gl.store(row + (corner + shift) + within, q, mask)
         if col is not None:

@@ -1,4 +1,4 @@
-"""Amaxes and scales, for kernels to call."""
+"""Amaxes, scales and the rounding to FP8, for kernels to call."""
 
 from __future__ import annotations
 
@@ -8,6 +8,16 @@ import triton.language as tl
 from .. import formats
 
 FLOAT_MAX = tl.constexpr(formats.FLOAT_MAX)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_FOUR_TO_FP8 = """{{
+    .reg .b16 low, high;
+    .reg .b32 word;
+    cvt.rn.satfinite.{0}x2.f32 low, $2, $1;
+    cvt.rn.satfinite.{0}x2.f32 high, $4, $3;
+    mov.b32 word, {{low, high}};
+    xor.b32 $0, word, $5;
+}}"""
+_TO_E4M3, _TO_E5M2 = (tl.constexpr(_FOUR_TO_FP8.format(name)) for name in ("e4m3", "e5m2"))
 
 
 @triton.jit
@@ -43,3 +53,19 @@ def scale_from(
     if POWER_OF_2:
         scale = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     return tl.where((amax > 0) & (amax <= FLOAT_MAX), scale, 1.0)
+
+
+@triton.jit
+def narrowed(x: tl.tensor, dtype: tl.constexpr, size: tl.tensor) -> tl.tensor:
+    """`x.to(dtype)`, safe to transpose. `size` is any int32 argument that is not negative.
+
+    Up to 12.9, ptxas joins pairs of FP8 conversions into words, and then gives wrong bytes to any
+    other reader of a pair. A word that has passed through a zero unknown to it has no such reader.
+    """
+    if _INTERPRETED or not dtype.is_fp8():
+        q = x.to(dtype)
+    else:
+        CODE: tl.constexpr = _TO_E4M3 if dtype == tl.float8e4nv else _TO_E5M2
+        q = tl.inline_asm_elementwise(CODE, "=r,f,f,f,f,r,r,r,r", [x, size >> 31], tl.int8, True, 4)
+        q = q.to(dtype, bitcast=True)
+    return q
