@@ -19,6 +19,7 @@ from .attention import DotProductAttention, InferenceParams
 from .attention.multi_head_attention import MultiheadAttention
 from .attention.rope import RotaryPositionEmbedding
 from .constants import DType
+from .convert import Conversion, convert
 from .cpu_offload import ManualOffloadSynchronizer, get_cpu_offload_context, mark_not_offload
 from .cross_entropy import parallel_cross_entropy
 from .distributed import CudaRNGStatesTracker, checkpoint
