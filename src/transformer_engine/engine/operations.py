@@ -25,7 +25,7 @@ def visit(site: Site, x: Tensor) -> Call | Tensor:
     if torch.compiler.is_dynamo_compiling():
         return site.handle
     if recompute.is_possible():
-        return recompute.start(site, current.region, x, None, None)[0]
+        return recompute.start(site, current.region, x, None, None)
     return begin(site, current.region, x, None, None)
 
 

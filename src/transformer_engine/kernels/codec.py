@@ -40,7 +40,10 @@ def _to_e2m1(x: Tensor, stochastic: bool) -> Tensor:
     # Codes are linear in the magnitude on each of [0, 2], [2, 4] and [4, 6].
     size = x.abs().nan_to_num(6.0).clamp(max=6.0)
     steps = torch.where(size < 2, size * 2, torch.where(size < 4, size, size / 2))
-    steps = steps.floor() + (torch.rand_like(x) < steps.frac()) if stochastic else steps.round()
+    if stochastic:  # `rand_like` would deal the numbers out by the input's strides
+        steps = steps.floor() + (torch.rand(x.shape, device=x.device) < steps.frac())
+    else:
+        steps = steps.round()
     codes = (steps + 2 * (size >= 2) + 2 * (size >= 4) + 8 * x.signbit()).to(torch.uint8)
     return codes[:, 0::2] | codes[:, 1::2] << 4
 

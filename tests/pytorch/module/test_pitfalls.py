@@ -94,7 +94,11 @@ def test_an_empty_batch(kind, recipe):
     module = build(kind)
     y, dx, grads = flat(step(module, recipe, *data(shape=(16, 0, 32))))
     assert y.shape == dx.shape == (16, 0, 32) and not grads.any()
-    assert_same(step(module, recipe, *data()), step(build(kind), recipe, *data()))
+    after = step(module, recipe, *data())
+    if recipe == "delayed":  # the empty step has set the weights' scales
+        assert_accurate(after, kind, recipe, *data())
+    else:
+        assert_same(after, step(build(kind), recipe, *data()))
 
 
 @pytest.mark.parametrize("to_empty", [False, True])
@@ -142,8 +146,11 @@ def test_zero_and_tiny_tensors(scale, kind, recipe):
     results += step(module, recipe, x, dy * scale)
     for p, value in zip(module.parameters(), ordinary):
         p.data.copy_(value)
-    results += step(module, recipe, x, dy)
-    assert all(t.isfinite().all() for t in results + state_of(module))
+    # A stale scale clips what the next GEMM sees, so each step mends one more GEMM's.
+    gemms = {"mlp": 2, "attention": 2, "ops": 2, "layer": 4}.get(kind, 1)
+    for _ in range(gemms if recipe == "delayed" and scale else 1):
+        results += step(module, recipe, x, dy)
+    assert all(t.isfinite().all() for t in results + state_of(module) if t is not None)
     assert_accurate(step(module, recipe, x, dy), kind, recipe, x, dy)
 
 
