@@ -1,0 +1,25 @@
+"""Run the kernels at ragged sizes, for compute-sanitizer to watch. Arguments pick tour stops.
+
+PYTHONPATH=src:tests PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+    --padding 128 --report-api-errors no --target-processes application-only \
+    python tests/stress/memcheck.py
+"""
+
+import os
+import sys
+
+import torch
+
+from support.tour import STOPS
+
+#: No size fills a tile. The second has the widths that Hopper's fused GEMM takes.
+SHAPES = (3, 43, 70), (3, 43, 160)
+
+if __name__ == "__main__":
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") != "1":
+        sys.exit("set PYTORCH_NO_CUDA_MEMORY_CACHING=1: the caching allocator hides stray accesses")
+    for name in sys.argv[1:] or STOPS:
+        for shape in SHAPES:
+            STOPS[name](torch.randn(shape, dtype=torch.bfloat16).cuda())
+            torch.cuda.synchronize()
+        print("ran", name, flush=True)

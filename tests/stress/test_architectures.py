@@ -1,0 +1,62 @@
+"""On each GPU architecture, each kernel compiles and fits, or nothing is routed to it.
+
+The test builds the first variant of each kernel. To build all that the tour reaches:
+PYTHONPATH=src:tests python tests/stress/test_architectures.py 120 all
+"""
+
+import os
+import pkgutil
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from support import DEVICE, simulate
+from support.tour import STOPS
+from transformer_engine.kernels import gpu
+
+FP8_ONLY = {"_transpose", "_encode_microscaled", "_hadamard", "_decode"}
+
+
+def declared():
+    """The kernels, known by the name that the launcher gives its functions."""
+    modules = [getattr(gpu, found.name) for found in pkgutil.iter_modules(gpu.__path__)]
+    scopes = [getattr(v, "__globals__", {}) for m in modules for v in vars(m).values()]
+    return {scope["_kernel"].function.fn.__name__ for scope in scopes if "_kernel" in scope}
+
+
+def compile_tour(arch, every_variant):
+    kernels, reached = declared(), set()
+    with simulate.compiled_only(arch):
+        build = gpu.launch.Kernel.interpret
+
+        def visit(kernel, grid, arguments):
+            name = kernel.function.fn.__name__
+            has_fp8 = any("float8" in str(getattr(v, "dtype", "")) for v in arguments.values())
+            assert arch >= 89 or not has_fp8, name
+            if every_variant or name not in reached:
+                build(kernel, grid, arguments)
+            reached.add(name)
+
+        with mock.patch.object(gpu.launch.Kernel, "interpret", visit):
+            for stop in STOPS.values():  # large enough for the GEMM's largest tiles
+                stop(torch.zeros(3, 130, 256, dtype=torch.bfloat16))
+
+    left_out = set() if arch == 90 else {name for name in kernels if "hopper" in name}
+    if arch < 89:  # there the PyTorch references read and write FP8
+        left_out |= FP8_ONLY
+    assert reached == kernels - left_out, reached ^ (kernels - left_out)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="it sends CPU tensors to pretend GPUs")
+@pytest.mark.parametrize("arch", simulate.CHIPS)
+def test_each_kernel_compiles_or_is_left_out(arch):
+    pytest.importorskip("triton")
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, __file__, str(arch)], env=environment, check=True, timeout=280)
+
+
+if __name__ == "__main__":
+    compile_tour(int(sys.argv[1]), sys.argv[2:] == ["all"])

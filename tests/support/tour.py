@@ -1,0 +1,156 @@
+"""A tour of every Triton kernel, at any size, for the stress tests.
+
+Each stop takes one [batch, tokens, width] tensor, whose width is even. It returns a list of results
+that run along the batch or its rows, and a list of results that are sums over the batch.
+"""
+
+import functools
+
+import torch
+
+import transformer_engine.pytorch as te
+from support.encodings import SCHEMES, slot_for
+from transformer_engine.kernels import cast, fused
+from transformer_engine.kernels.activation import ACTIVATIONS
+from transformer_engine.kernels.formats import HIGH_PRECISION, Want
+from transformer_engine.kernels.gemm import Product, gemm
+from transformer_engine.pytorch.attention.rope import apply_rotary_pos_emb
+
+
+def _fixed(x, *shape):
+    """The same numbers in each call."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return (values / shape[-1] ** 0.5).to(x)
+
+
+def _encoded(matrix, name, sums=False):
+    scheme = SCHEMES.get(name, HIGH_PRECISION)
+    return cast.cast(matrix, Want(scheme, True, True, sums), slot_for(scheme))
+
+
+def _decoded(encoded, dtype):
+    row, col, sums = encoded
+    return [cast.decode(row, dtype), cast.decode(col, dtype).t()], [] if sums is None else [sums]
+
+
+def _both_passes(function, x, *parameters):
+    x = x.detach().requires_grad_()
+    y = function(x)
+    dx, *grads = torch.autograd.grad(y, [x, *parameters], y.detach().tanh().add_(0.5))
+    return [y.detach(), dx], grads
+
+
+def _heads(x):
+    return x.unflatten(2, (-1, 128 if x.shape[2] % 128 == 0 else x.shape[2] // 2))
+
+
+def encode(name, x):
+    return _decoded(_encoded(x.flatten(0, 1), name, sums=True), x.dtype)
+
+
+def transpose(x):
+    matrix = x.flatten(0, 1)
+    col = cast.transposed(_encoded(matrix, "given").row, matrix.shape[1])
+    return [cast.decode(col, x.dtype).t()], []
+
+
+def multiply(left, right, x):
+    a, b = _encoded(x.flatten(0, 1), left), _encoded(_fixed(x, x.shape[2], x.shape[2]), right)
+    y = gemm(Product(a.row, b.row, x.dtype), x.flatten(0, 1))
+    totals = x.new_zeros((x.shape[2], x.shape[2]), dtype=torch.float32)
+    return [y], [gemm(Product(a.col, a.col, torch.float32), totals, totals)]
+
+
+def activate(x):
+    z, width = x.flatten(0, 1), x.shape[2]
+    a, b = _encoded(z, "given").row, _encoded(_fixed(x, width, width), "given").row
+    product, want = Product(a, b, x.dtype), Want(a.scheme, col=True)
+    z = x.new_empty(z.shape)
+    y = fused.gemm_activation(product, z, ACTIVATIONS["swiglu"], want, slot_for(a.scheme))
+    return _decoded(y, x.dtype)
+
+
+def activation_gradient(x):
+    z, width = x.flatten(0, 1), x.shape[2]
+    a, b = _encoded(z, "given").row, _encoded(_fixed(x, width // 2, width), "given").row
+    product, want = Product(a, b, x.dtype), Want(a.scheme, True, True, True)
+    dz = fused.gemm_activation_gradient(product, z, ACTIVATIONS["swiglu"], want, slot_for(a.scheme))
+    return _decoded(dz, x.dtype)
+
+
+def normalize(x):
+    module = te.LayerNorm(x.shape[2], params_dtype=x.dtype)
+    return _both_passes(module, x, *module.parameters())
+
+
+def experts(x, quantized=True):
+    batch, tokens, width = x.shape
+    module = te.GroupedLinear(3, width, width, params_dtype=x.dtype, init_method=lambda w: w)
+    for parameter in module.parameters():
+        parameter.data.copy_(_fixed(x, *parameter.shape))
+    forward = te.autocast(quantized)(lambda x: module(x, [(batch - 1) * tokens, 0, tokens]))
+    local, grads = _both_passes(forward, x, *module.parameters())
+    return local, [sum(grad.float() for grad in grads if grad.dim() == n) for n in (1, 2)]
+
+
+def attend(x):
+    q = _heads(x)
+    module = te.DotProductAttention(*q.shape[2:], qkv_format="bshd", window_size=(20, 0))
+    return _both_passes(lambda q: module(q, q, q), q)
+
+
+@torch.no_grad()
+def decode_from_cache(x):
+    batch, tokens, heads, size = (q := _heads(x)).shape
+    pages = -(-tokens // 16)
+    paging = dict(is_paged=True, page_size=16, total_num_pages=batch * pages)
+    cache = te.InferenceParams(batch, 16 * pages, **paging)
+    cache.pre_step(dict.fromkeys(range(batch), tokens))
+    module = te.DotProductAttention(heads, size, qkv_format="bshd", attn_mask_type="padding_causal")
+    return [module(q, q, q, inference_params=cache)], []
+
+
+def rotate(x):
+    q = _heads(x)
+    angles = 9 * _fixed(x, q.shape[1], 1, 1, q.shape[3] // 2 * 2).float()
+    return _both_passes(lambda q: apply_rotary_pos_emb(q, angles, "bshd", fused=True), q)
+
+
+def cross_entropy(x):
+    target = (torch.arange(x.shape[1], device=x.device) % x.shape[2]).repeat(len(x), 1)
+    return _both_passes(lambda x: te.parallel_cross_entropy(x, target, 0.1), x)
+
+
+def route(x):
+    tokens = x.flatten(0, 1)
+    chosen = (torch.arange(x.shape[1], device=x.device) % 4).repeat(len(x))
+    mask = chosen[:, None] == torch.arange(4, device=x.device)
+    probs = (0.75 * mask).requires_grad_()
+
+    def there_and_back(tokens):
+        moved, row_map = te.moe_permute(tokens, mask, len(tokens))
+        return te.moe_unpermute(moved, row_map, probs, tokens.shape)
+
+    local, grads = _both_passes(there_and_back, tokens, probs)
+    return local + grads, []
+
+
+def adam(x):
+    parameter = torch.nn.Parameter(torch.zeros_like(x, memory_format=torch.contiguous_format))
+    parameter.grad = x.contiguous()
+    optimizer = te.optimizers.FusedAdam([parameter], lr=0.5)
+    optimizer.step()
+    return [parameter.detach(), optimizer.state[parameter]["exp_avg"]], []
+
+
+_PAIRS = [("given", "given"), ("block", "tile"), ("mx", "mx"), ("nv", "nv_tile")]
+_OTHERS = (
+    transpose, activate, activation_gradient, normalize, experts, attend, decode_from_cache,
+    rotate, cross_entropy, route, adam,
+)  # fmt: skip
+STOPS = {
+    **{f"multiply_{pair[0]}": functools.partial(multiply, *pair) for pair in _PAIRS},
+    **{f"encode_{name}": functools.partial(encode, name) for name in SCHEMES},
+    **{stop.__name__: stop for stop in _OTHERS},
+    "plain_experts": functools.partial(experts, quantized=False),
+}
