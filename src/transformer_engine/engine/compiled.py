@@ -104,7 +104,9 @@ def _backward(plan: Plan, call: Call, dy: Tensor, tensors: Tensors) -> list[Tens
     saved = [[next(flat) for _ in group] for group in layout]
     if _follows_sizes(plan):
         x, *tensors = saved[0]
-        saved = plan.forward(Call(call.site, x, None, call.sizes), x, tensors)[1]
+        again = Call(call.site, x, None, call.sizes)
+        again.compiled = True
+        saved = plan.forward(again, x, tensors)[1]
     grads = plan.backward(call, inputs[0], inputs[1 : len(outputs)], saved)
     return _pack(plan, "backward", [grads], inputs)
 
@@ -229,8 +231,9 @@ def _run(*arguments: Any) -> list[Tensor]:
 
 
 _PASSES = {"forward": _forward, "backward": _backward}
+REAL = {"forward": _real_forward, "backward": _real_backward}
 _library.impl("run", _run, "CompositeImplicitAutograd")
-for _pass, _real in (("forward", _real_forward), ("backward", _real_backward)):
+for _pass, _real in REAL.items():
     _library.impl(_pass, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(
         f"transformer_engine::{_pass}", functools.partial(_fake, _PASSES[_pass]), lib=_library

@@ -108,9 +108,7 @@ def _twin(operator: Any, is_real: bool, inner: list[Tensor], forms: str, *argume
         else:
             tensors[i] = inner[0].new_empty(shape, dtype=getattr(torch, form[-1]))
     arguments = (*arguments[:at], tensors, *arguments[at + 1 :])
-    if is_real:
-        return operator._op_dk(torch._C.DispatchKey.CPU, *arguments)  # one kernel serves all
-    return operator(*arguments)
+    return (compiled.REAL[operator._opname] if is_real else operator)(*arguments)
 
 
 for _name in ("forward", "backward"):
