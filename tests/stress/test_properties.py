@@ -1,5 +1,6 @@
 """Every kernel agrees with its PyTorch reference on any shape, strides, dtype and magnitude."""
 
+from itertools import chain
 from random import Random
 
 import pytest
@@ -37,9 +38,9 @@ def test_against_the_reference(name, triton_path, seed):
         magnitude = min(magnitude, 1)
     torch.manual_seed(seed)
     x = LAYOUTS[layout]((magnitude * torch.randn(shape)).to(DEVICE, dtype))
-    actual = sum(STOPS[name](x), [])
+    actual = chain(*STOPS[name](x))
     with simulate.reference():
-        expected = sum(STOPS[name](x), [])
+        expected = chain(*STOPS[name](x))
     for place, (got, want) in enumerate(zip(actual, expected, strict=True)):
         case = place, shape, dtype, layout, magnitude
         finite = want.isfinite()
