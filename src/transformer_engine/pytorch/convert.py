@@ -161,7 +161,7 @@ class _Converted(Linear):
     def reset_parameters(self, defer_init: bool = False) -> None:
         if self._original is not nn.Linear or defer_init:
             return super().reset_parameters(defer_init)
-        self._original.reset_parameters(self)
+        nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
         self._settle()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -186,7 +186,7 @@ def _adopt(layer: Any, name: str) -> None:
     forwards = _saved_forwards(layer)
     state = {key: value for key, value in vars(template).items() if key != "bias"}
     vars(layer).update(state | vars(layer))
-    layer.__class__ = _class_for(type(layer))
+    layer.__class__ = _class_for(layer.__class__)
     vars(layer).update(dict.fromkeys(forwards, types.MethodType(type(layer).forward, layer)))
     layer._rebuild()
 

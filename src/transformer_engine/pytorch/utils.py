@@ -49,6 +49,12 @@ def positive(name: str, value: Any) -> int:
     return int(value)
 
 
+def either_dtype(params_dtype: torch.dtype | None, dtype: torch.dtype | None) -> torch.dtype | None:
+    if params_dtype is not None and dtype is not None:
+        raise ValueError("give only one of dtype and its older name, params_dtype")
+    return dtype or params_dtype
+
+
 def divide(name: str, value: int, by_name: str, by: int) -> int:
     if value % by:
         raise ValueError(f"{name} ({value}) must be a multiple of {by_name} ({by})")

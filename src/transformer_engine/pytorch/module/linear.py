@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...engine.stages import Stage
 from ...engine.stored_plans import Emit
-from ..utils import DEFAULT_DEVICE, divide, one_of, resolve_device
+from ..utils import DEFAULT_DEVICE, divide, either_dtype, one_of, resolve_device
 from .base import TransformerEngineBaseModule
 from .planned import PLAIN, resolve_dtype
 
@@ -93,6 +93,7 @@ class Linear(_OneGemm):
             parameter for each, `NAME_weight` and `NAME_bias`, in one buffer.
         delay_wgrad_compute: Leave the weight's gradient to `backward_dw()`.
         save_original_input: Keep the input for backward, in place of a quantized copy.
+        dtype: `torch.nn.Linear`'s name for `params_dtype`.
         ub_*: Tuning hints, which do nothing.
     """
 
@@ -123,6 +124,8 @@ class Linear(_OneGemm):
         symmetric_ar_type: str | None = None,
         save_original_input: bool = False,
         name: str | None = None,
+        *,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
             name=name, tp_group=tp_group, tp_size=tp_size, sequence_parallel=sequence_parallel,
@@ -131,7 +134,7 @@ class Linear(_OneGemm):
             delay_wgrad_compute=delay_wgrad_compute, save_original_input=save_original_input,
             symmetric_ar_type=symmetric_ar_type, ub_name=ub_name,
         )  # fmt: skip
-        device, dtype = resolve_device(device), resolve_dtype(params_dtype)
+        device, dtype = resolve_device(device), resolve_dtype(either_dtype(params_dtype, dtype))
         self._add_projection(
             in_features, out_features, parallel_mode, parameters_split, init_method,
             device=device, dtype=dtype,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...engine.stages import Norm, Stage
-from ..utils import positive, resolve_device
+from ..utils import either_dtype, positive, resolve_device
 from .fusible import Chain, FusibleOperation, PlannedOperation
 from .planned import PLAIN, NoExtraState, resolve_dtype
 
@@ -30,32 +30,37 @@ class _Norm(PlannedOperation, NoExtraState):
         device: Any = None,
         dtype: torch.dtype | None = None,
         sm_margin: Any = 0,
+        elementwise_affine: bool = True,
+        bias: bool | None = None,
     ) -> None:
         super().__init__(0)
         if (normalized_shape is None) == (hidden_size is None):
             raise ValueError("give exactly one of normalized_shape and its older name, hidden_size")
-        if params_dtype is not None and dtype is not None:
-            raise ValueError("give only one of dtype and its older name, params_dtype")
+        if not elementwise_affine:
+            raise NotImplementedError("elementwise_affine=False: these norms always have a weight")
+        if bias and not self._CENTERED:
+            raise ValueError("bias=True: RMSNorm has no bias")
+        dtype = resolve_dtype(either_dtype(params_dtype, dtype))
         shape: Any = hidden_size if normalized_shape is None else normalized_shape
         sizes = shape if isinstance(shape, Iterable) else (shape,)
         self.normalized_shape = tuple(positive("normalized_shape", size) for size in sizes)
         self.eps, self.zero_centered_gamma = eps, zero_centered_gamma
         self.sequence_parallel = sequence_parallel
         device = resolve_device(device)
-        data = torch.empty(
-            self.normalized_shape, device=device, dtype=resolve_dtype(dtype or params_dtype)
-        )
+        data = torch.empty(self.normalized_shape, device=device, dtype=dtype)
         tags = {} if sequence_parallel is None else {"sequence_parallel": sequence_parallel}
         self._add_parameter(
             "weight", data, nn.init.zeros_ if zero_centered_gamma else nn.init.ones_, **tags
         )
-        if self._CENTERED:
+        if self._CENTERED and bias is False:
+            self.register_parameter("bias", None)
+        elif self._CENTERED:
             self._add_parameter("bias", torch.empty_like(data), nn.init.zeros_, **tags)
         self._finish(device)
 
     def _stages(self, variant: str) -> tuple[Sequence[Stage], Sequence[str | None]]:
         stage = Norm(self._CENTERED, float(self.eps), bool(self.zero_centered_gamma))
-        return [stage], ["weight", "bias" if self._CENTERED else None]
+        return [stage], ["weight", "bias" if "bias" in self._starts else None]
 
     def _join(self, chain: Chain) -> bool:
         return self.normalized_shape == (chain.width,) and chain.add(self, chain.width)
@@ -83,6 +88,7 @@ class LayerNorm(_Norm):
 
     With `zero_centered_gamma` the gain is `1 + weight`, and `weight` starts at 0.
     `sequence_parallel` tags the parameters. `sm_margin` is a tuning hint, which does nothing.
+    `bias=False` leaves the bias out, as in `torch.nn.LayerNorm`.
     """
 
     _CENTERED = True
