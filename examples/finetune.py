@@ -1,0 +1,108 @@
+"""Fine-tune a pretrained language model in FP8, and save it for plain transformers.
+
+    pip install transformers peft
+    python examples/finetune.py --text book.txt --output tuned
+
+Without --text it learns from the Python language reference, which comes with Python.
+"""
+
+import argparse
+import json
+import pathlib
+from pydoc_data.topics import topics
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import transformer_engine.pytorch as te
+from transformer_engine.common import recipe
+
+RECIPES = {
+    "bf16": None,
+    "delayed": recipe.DelayedScaling(),
+    "current": recipe.Float8CurrentScaling(),
+    "block": recipe.Float8BlockScaling(),
+}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def read(path: str) -> str:
+    file = pathlib.Path(path)
+    try:
+        return file.read_text(json.detect_encoding(file.read_bytes()))
+    except (OSError, UnicodeError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path} as Unicode text: {error}") from error
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def loss_on(model: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
+    with torch.autocast(DEVICE, torch.bfloat16):
+        return model(input_ids=batch, labels=batch, use_cache=False).loss
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or folder")
+    parser.add_argument("--text", type=read, help="a text file to learn from")
+    parser.add_argument("--output", type=pathlib.Path, help="a folder to save the model in")
+    parser.add_argument("--recipe", choices=RECIPES, default="current")
+    parser.add_argument("--lora", type=positive, metavar="RANK", help="train only adapters")
+    parser.add_argument("--checkpointing", action="store_true", help="recompute activations")
+    parser.add_argument("--steps", type=positive, default=100)
+    parser.add_argument("--batch", type=positive, default=8)
+    parser.add_argument("--length", type=positive, default=256)
+    parser.add_argument("--lr", type=float, default=1e-4)
+    options = parser.parse_args()
+    if options.output and options.output.is_file():
+        parser.error(f"--output must be a folder, but {options.output} is a file")
+
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    text = "\n".join(topics.values()) if options.text is None else options.text
+    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids, device=DEVICE)
+    size = options.batch * options.length
+    if len(tokens) < 2 * size:
+        parser.error(f"the text has {len(tokens)} tokens, but two batches need {2 * size}")
+    held_out, tokens = tokens[-size:].view(options.batch, -1), tokens[:-size]
+    windows = tokens.unfold(0, options.length, 1)
+
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(DEVICE)
+    if options.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if options.lora:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=options.lora, target_modules="all-linear"))
+    te.convert(model)  # the first of the two changes that FP8 needs
+    chosen = RECIPES[options.recipe]
+    fp8 = te.autocast(chosen is not None, recipe=chosen)
+
+    with torch.no_grad():
+        print(f"held-out loss before: {loss_on(model.eval(), held_out):.4f}")
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], options.lr)
+    for step in range(1, options.steps + 1):
+        with fp8:  # the second
+            loss = loss_on(model.train(), windows[torch.randint(len(windows), (options.batch,))])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 10 == 0:
+            print(f"step {step:4d}  loss {loss.item():.4f}")
+    with torch.no_grad():
+        print(f"held-out loss after: {loss_on(model.eval(), held_out):.4f}")
+
+    with fp8:
+        sample = model.generate(input_ids=held_out[:1, :16], max_new_tokens=16, do_sample=False)
+    print(f"sample: {tokenizer.decode(sample[0])!r}")
+    if options.output:
+        (model.merge_and_unload() if options.lora else model).save_pretrained(options.output)
+        tokenizer.save_pretrained(options.output)
+
+
+if __name__ == "__main__":
+    main()
