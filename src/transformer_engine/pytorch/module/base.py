@@ -43,6 +43,11 @@ class FP8Meta(dict[str, Any]):
 
     site: Site
 
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "recipe":  # Megatron sets it, and reads it back, while it loads experts
+            self.site.recipe = value
+        super().__setitem__(key, value)
+
 
 class TransformerEngineBaseModule(PlannedModule):
     """What `Linear`, `LayerNormLinear`, `LayerNormMLP` and `GroupedLinear` share."""
