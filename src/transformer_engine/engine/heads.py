@@ -8,12 +8,12 @@ from torch import Tensor
 from ..kernels import rope
 from . import values
 from .site import Call
-from .stages import Needs, Stage, Tensors
+from .stages import Needs, PureStage, Tensors
 from .values import Value
 
 
 @dataclass(frozen=True)
-class SplitHeads(Stage):
+class SplitHeads(PureStage):
     """Takes the angles for queries and for keys, or None. Keys and values are extra outputs."""
 
     layout: rope.QKVLayout

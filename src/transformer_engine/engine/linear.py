@@ -82,6 +82,9 @@ class Linear(Stage):
     def arity(self) -> int:
         return len(self.parts) * (1 + self.biased)
 
+    def is_pure(self) -> bool:
+        return type(self) is Linear and not (self.main_grad or self.postpone)
+
     def prepare(self, policy: Policy, needs: Needs) -> Setup:
         count = len(self.parts)
         wgrad, bgrad = any(needs.tensors[:count]), any(needs.tensors[count:])

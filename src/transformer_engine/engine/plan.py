@@ -1,5 +1,6 @@
 """Plans: tuples of stages, bound to a policy once and run by one autograd function."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from .._version import __version__
 from . import values
-from .policy import POLICIES
+from .policy import CUSTOM, POLICIES
 from .site import Call
 from .stages import Join, Needs, Stage, Tensors
 
@@ -53,6 +54,7 @@ class Plan:
         self.steps: list[_Step] = []
         self.residual: int | None = None  # which tensor is shaped as the output is
         self.shapes_outputs = stages[-1].shapes_outputs
+        self.is_pure = POLICIES[policy].weight is not CUSTOM and all(s.is_pure() for s in stages)
         flowing, start = needs[0], 0
         for stage in stages:
             own = slice(start, start + stage.arity)
@@ -119,31 +121,52 @@ def run_forward(
     return outputs, saved
 
 
+def forward_pass(
+    runner: Any, call: Call, x: Tensor, tensors: Tensors
+) -> tuple[tuple[Tensor, ...], list[Any], tuple[int, ...]]:
+    """The outputs, all the tensors to save, and how many of those each stage has."""
+    outputs, saved = run_forward(runner, call, x, tensors)
+    return tuple(outputs), [t for kept in saved for t in kept], tuple(map(len, saved))
+
+
+def saved_tensors(ctx: Any) -> tuple[Any, ...]:
+    """What a backward pass reads. Autograd lets go of it, so that memory is freed early."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError("create_graph=True: these layers have no second derivatives")
+    saved = ctx.saved_tensors
+    ctx.maybe_clear_saved_tensors()
+    return saved
+
+
+def backward_pass(
+    runner: Any, call: Call, counts: Sequence[int], inputs: list[Any]
+) -> tuple[Any, ...]:
+    """What `Run.backward` returns. It empties `inputs`: the gradients, then the saved tensors."""
+    ends = list(itertools.accumulate(counts, initial=len(inputs) - sum(counts)))
+    dy, *extras = inputs[: ends[0]]
+    saved = [inputs[start:end] for start, end in itertools.pairwise(ends)]
+    inputs.clear()
+    with torch._C._DisableAutocast():
+        value = dy if runner.shapes_outputs else values.matrix(dy)
+        grads = runner.backward(call, value, extras, saved)
+    if grads[0] is not None and len(call.shape) != 2:
+        grads[0] = grads[0].reshape(call.shape)
+    if runner.residual is not None and grads[1 + runner.residual] is not None:
+        grads[1 + runner.residual] = grads[1 + runner.residual].reshape(dy.shape)
+    return None, None, *grads
+
+
 class Run(torch.autograd.Function):
-    """Takes a function that picks the plan, the call, the input and the plan's tensors."""
+    """Takes a function that picks the plan's stand-in, the call, the input and its tensors."""
 
     @staticmethod
     def forward(ctx: Any, choose: Any, call: Call, x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
         runner = choose(ctx.needs_input_grad[2:])
-        outputs, saved = run_forward(runner, call, x, tensors)
-        ctx.save_for_backward(*[tensor for kept in saved for tensor in kept])
-        ctx.run = runner, call, [len(kept) for kept in saved]
-        return tuple(outputs)
+        outputs, saved, counts = forward_pass(runner, call, x, tensors)
+        ctx.save_for_backward(*saved)
+        ctx.run = runner, call, counts
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor, *extras: Tensor) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("create_graph=True: these layers have no second derivatives")
-        runner, call, counts = ctx.run
-        flat = iter(ctx.saved_tensors)
-        saved = [[next(flat) for _ in range(count)] for count in counts]
-        del flat
-        ctx.maybe_clear_saved_tensors()
-        with torch._C._DisableAutocast():
-            value = dy if runner.shapes_outputs else values.matrix(dy)
-            grads = runner.backward(call, value, list(extras), saved)
-        if grads[0] is not None and len(call.shape) != 2:
-            grads[0] = grads[0].reshape(call.shape)
-        if runner.residual is not None and grads[1 + runner.residual] is not None:
-            grads[1 + runner.residual] = grads[1 + runner.residual].reshape(dy.shape)
-        return None, None, *grads
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        return backward_pass(*ctx.run, [*grads, *saved_tensors(ctx)])

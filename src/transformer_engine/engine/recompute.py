@@ -19,10 +19,9 @@ import torch.fx.traceback
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ..kernels.formats import Slot
 from . import context
 from .context import Region, current
-from .scaling import FORWARD_SLOTS
+from .scaling import FORWARD_SLOTS, Slots
 from .site import Call, Site, begin
 
 _hooks = torch._C._autograd
@@ -48,21 +47,10 @@ class Record:
         if call.first is not None:
             call.site = call.site.with_cache(dict(self.cache))
         if self.scale is not None:
-            call.forward_slots = _Frozen(self.scale)
+            call.forward_slots = Slots(FORWARD_SLOTS, self.scale)
         call.backward_slots, call.ledger = self.backward
         if call.ledger is not None and in_backward():
             call.ledger.flush_after_backward()  # when this pass ends, not one nested in it
-
-
-class _Frozen:
-    """As `ScaleState.slots` of the forward direction, but recording no amax."""
-
-    def __init__(self, scale: Tensor) -> None:
-        self.scale = scale
-
-    def __getitem__(self, index: int) -> Slot:
-        role = index - len(self.scale)
-        return Slot(self.scale[index : index + 1] if role < 0 else self.scale[role::FORWARD_SLOTS])
 
 
 class Tape:

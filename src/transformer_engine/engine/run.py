@@ -1,18 +1,17 @@
 """The way into a plan, for every module: eagerly, or as operators that torch.compile can trace."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import compiled, recompute
+from . import compiled, recompute, transcribed
 from .context import current
-from .plan import Run, plan_for, run_forward
+from .plan import plan_for
 from .site import Site, begin
 
-_apply = super(torch.autograd.Function, Run).apply  # skips functorch's Python preamble
+_apply = super(torch.autograd.Function, transcribed.Run).apply  # skips functorch's preamble
 
 
 def run(
@@ -28,9 +27,8 @@ def run(
         return compiled.run(name, current.policy, x, site.handle, tensors, first, sizes)
     start = recompute.start if recompute.is_possible() else begin
     call = start(site, current.region, x, first, sizes)
-    policy = call.region.policy
     if torch.is_grad_enabled():
-        return _apply(functools.partial(plan_for, name, policy), call, x, *tensors)
+        return _apply(name, call, x, *tensors)
     # Weights that are cached now must also serve the backward pass of the repeat.
     needs = (call.repeats and first is not None,) + (False,) * len(tensors)
-    return run_forward(plan_for(name, policy, needs), call, x, tensors)[0]
+    return transcribed.forward(plan_for(name, call.region.policy, needs), call, x, tensors)[0]

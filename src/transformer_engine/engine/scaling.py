@@ -10,11 +10,35 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..kernels import history
-from ..kernels.formats import Slot
+from ..kernels.formats import NO_SLOT, Slot
 from .collectives import group_size
 from .policy import Schedule
 
 FORWARD_SLOTS, BACKWARD_SLOTS = 3, 2  # for each GEMM: input, weight, output; and their gradients
+
+
+class Slots(dict[int, Slot]):
+    """What casts read and write: one for each slot, then each role of all GEMMs together.
+
+    `tensors` are the scales and the amax history. With no history, casts record no amax.
+    """
+
+    def __init__(self, each: int, *tensors: Tensor) -> None:
+        self.each, self.tensors = each, tensors
+
+    def __missing__(self, index: int) -> Slot:
+        if not self.tensors:
+            return NO_SLOT
+        scale, *history = self.tensors
+        role = index - len(scale)
+        pick = slice(index, index + 1) if role < 0 else slice(role, None, self.each)
+        with torch.inference_mode(False):
+            return self.setdefault(
+                index, Slot(scale[pick], history[0][0, pick] if history else None)
+            )
+
+    def fresh(self) -> "Slots":
+        return Slots(self.each, *self.tensors)
 
 
 class ScaleState:
@@ -27,19 +51,12 @@ class ScaleState:
             self.scale = torch.ones(gemms * self.each, dtype=torch.float32, device=device)
             self.scale_inv = torch.ones_like(self.scale)
             self.amax_history = self.scale.new_zeros((length, len(self.scale)))
+        self.slots = Slots(self.each, self.scale, self.amax_history)
         self.hold_weights = False  # the last call used cached weights
         self.schedule: Schedule | None = None
         self.recipe: Any = None
         self.group: Any = None
         self.ledger: Ledger | None = None
-
-    @functools.cached_property
-    def slots(self) -> list[Slot]:
-        """What casts read and write: one for each slot, then each role of all GEMMs together."""
-        with torch.inference_mode(False):
-            picks = [slice(i, i + 1) for i in range(len(self.scale))]
-            picks += [slice(role, None, self.each) for role in range(self.each)]
-            return [Slot(self.scale[pick], self.amax_history[0, pick]) for pick in picks]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self.forward, self.scale.clone(), self.amax_history.clone())

@@ -2,16 +2,16 @@
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..common.recipe import Recipe
-from ..kernels.formats import NO_SLOT, Encoded, Slot
+from ..kernels.formats import Encoded, Slot
 from . import roster
 from .context import OUTSIDE, Region, current
-from .scaling import Ledger, ScaleState
+from .scaling import Ledger, ScaleState, Slots
 
 _sites = roster.census.sites
 
@@ -97,20 +97,11 @@ def site_of(handle: Tensor) -> Site:
     return _sites[int(handle)]
 
 
-class Slots(Protocol):
-    def __getitem__(self, index: int, /) -> Slot: ...
-
-
-class _Stateless:
-    def __getitem__(self, index: int) -> Slot:
-        return NO_SLOT
-
-
 class Call:
     """One forward pass and its backward passes. Nothing large stays here between the two."""
 
-    forward_slots: Slots = _Stateless()
-    backward_slots: Slots = _Stateless()
+    forward_slots: dict[int, Slot] = Slots(0)
+    backward_slots: dict[int, Slot] = Slots(0)
     ledger: Ledger | None = None  # to flush after the backward pass
     #: While the stages run: a residual on its way, and the extra outputs or their gradients.
     branch: Any = None

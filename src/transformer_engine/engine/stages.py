@@ -35,6 +35,10 @@ class Stage:
     def arity(self) -> int:
         return 0
 
+    def is_pure(self) -> bool:
+        """Whether both passes only launch work on their tensors and slots, as a transcript can."""
+        return False
+
     def prepare(self, policy: Policy, needs: Needs) -> Any:
         """Decide once what every call would: the result is the `setup` of both passes."""
         return needs
@@ -48,8 +52,13 @@ class Stage:
         raise NotImplementedError
 
 
+class PureStage(Stage):
+    def is_pure(self) -> bool:
+        return True
+
+
 @dataclass(frozen=True)
-class Norm(Stage):
+class Norm(PureStage):
     """LayerNorm, or RMSNorm if not `centered`. Takes gamma, and beta or None."""
 
     centered: bool
@@ -83,7 +92,7 @@ class Norm(Stage):
 
 
 @dataclass(frozen=True)
-class Activation(Stage):
+class Activation(PureStage):
     """An activation function. With `keep_fp8`, it keeps its input for backward in E4M3."""
 
     function: activation.Activation
@@ -118,7 +127,7 @@ _KEPT = Scheme("tensor", torch.float8_e4m3fn)
 
 
 @dataclass(frozen=True)
-class Fork(Stage):
+class Fork(PureStage):
     """Sets the value aside: as an extra output if `exported`, or else for `Join` to add back."""
 
     exported: bool
@@ -141,7 +150,7 @@ class Fork(Stage):
 
 
 @dataclass(frozen=True)
-class Join(Stage):
+class Join(PureStage):
     """Adds a residual: the tensor that it takes if `imported`, or else what `Fork` set aside."""
 
     imported: bool

@@ -7,10 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import cast
+from ..kernels import cast, transcript
 from ..kernels.formats import Encoded, Operand, Slot, Want
 from .site import Call
 from .stored import Stored, own_amax
+
+
+def _are_consecutive(*parts: Tensor) -> bool:
+    end = parts[0].data_ptr()
+    for part in parts:
+        if part.data_ptr() != end or not part.is_contiguous():
+            return False
+        end += part.nbytes
+    storage = parts[0].untyped_storage()
+    return end <= storage.data_ptr() + storage.nbytes()  # or they are neighbours only by chance
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
@@ -20,16 +30,9 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
         return first.decode() if isinstance(first, Stored) else first
     if any(isinstance(part, Stored) for part in parts):
         return torch.cat([joined([part]) for part in parts])
-    if first.is_meta:
+    if first.is_meta or not transcript.fact(_are_consecutive, *parts):
         return torch.cat(list(parts))
-    end, rows = first.data_ptr(), 0
-    for part in parts:
-        if part.data_ptr() != end or not part.is_contiguous():
-            return torch.cat(list(parts))
-        end, rows = end + part.nbytes, rows + part.shape[0]
-    storage = first.untyped_storage()
-    if end > storage.data_ptr() + storage.nbytes():  # neighbours only by chance
-        return torch.cat(list(parts))
+    rows = sum(part.shape[0] for part in parts)
     return first.as_strided((rows, *first.shape[1:]), first.stride())
 
 

@@ -9,10 +9,13 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from typing import Any
 
 import torch
+
+from ..transcript import Writer
 
 CELL = 128  # bytes set aside for each argument: enough for a tensor map
 MAX_ARGUMENTS = 96
@@ -102,18 +105,36 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
+def scratch_for(index: int) -> tuple[Any, Any]:
+    """This thread's cells and their addresses, for launches on its current GPU, `index`."""
+    scratch = _scratch
+    if not scratch.has_context:  # PyTorch binds a new thread to its GPU only when it must
+        _check(_cuda().cuCtxSetCurrent(_primary_context(index)), f"switching to GPU {index}")
+        scratch.has_context = True
+    return scratch.cells, scratch.addresses
+
+
 def launch(function: c_void_p, layout: struct.Struct, index: int, *values: object) -> None:
     """Start `function` on GPU `index`. `values` are the configuration and then the arguments."""
-    scratch = _scratch
-    cells = scratch.cells
-    layout.pack_into(cells, 0, *values)
+    layout.pack_into(_scratch.cells, 0, *values)
     if index != torch._C._cuda_getDevice():
         with _under(index):
-            status = _cuda().cuLaunchKernelEx(cells, function, scratch.addresses, None)
+            status = _cuda().cuLaunchKernelEx(_scratch.cells, function, _scratch.addresses, None)
     else:
-        if not scratch.has_context:  # PyTorch binds a new thread to its GPU only when it must
-            _check(_cuda().cuCtxSetCurrent(_primary_context(index)), f"switching to GPU {index}")
-            scratch.has_context = True
-        status = _cuda().cuLaunchKernelEx(cells, function, scratch.addresses, None)
+        cells, addresses = scratch_for(index)
+        status = _cuda().cuLaunchKernelEx(cells, function, addresses, None)
     if status:
         _check(status, "starting a kernel")
+
+
+def transcribe(
+    writer: Writer, function: c_void_p, layout: struct.Struct, index: int, values: Sequence[str]
+) -> None:
+    """Write down a `launch` on the current GPU. `values` may name its stream as `stream`."""
+    if not writer.preamble:
+        writer.preamble.append(f"cells, addresses = {writer.call(scratch_for, index)}")
+        writer.preamble.append(f"stream = {writer.call(torch._C._cuda_getCurrentRawStream, index)}")
+    start, check = writer.source(_cuda().cuLaunchKernelEx), writer.source(_check)
+    pack = f"{writer.source(layout.pack_into)}(cells, 0, {', '.join(values)})"
+    started = f"{start}(cells, {writer.source(function)}, addresses, None)"
+    writer.write(f"{pack}; (status := {started}) and {check}(status, 'starting a kernel')")

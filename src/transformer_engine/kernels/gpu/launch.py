@@ -16,12 +16,14 @@ from __future__ import annotations
 import inspect
 import operator
 import struct
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
+from torch.utils._python_dispatch import _disable_current_modes
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.experimental.gluon import language as gl
@@ -30,7 +32,7 @@ from triton.experimental.gluon.nvidia import hopper
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .. import backend
+from .. import backend, transcript
 from . import driver
 
 Pointer: TypeAlias = tl.tensor  # a tensor or None; varies by dtype and 16-byte alignment
@@ -114,16 +116,18 @@ class Kernel:
             f"def start(_grid, {signature}):",
             "if 0 in _grid: return",
             f"_index = {first}.get_device()",
-            f"if _index < 0: return _kernel.interpret(_grid, {arguments})",
+            f"if _index < 0: return _kernel.simulate(_grid, {arguments})",
             *(k.setup.format(n) for n, k in kinds if k.setup),
             f"_key = ({key})",
             "_it = _variants.get(_key)",
             f"if _it is None: _it = _variants[_key] = _kernel.load({arguments}, {first})",
+            f"if _writers: _kernel.transcribe(_it, _index, _grid, {arguments})",
             "_launch(_it.function, _it.layout, _index, *(*_grid, 1, 1)[:3], _it.threads, 1, 1,"
             f" _it.shared_memory, _C._cuda_getCurrentRawStream(_index), *_it.passed(({values}0)))",
         ]
         scope: dict[str, Any] = dict(_kernel=self, _defaults=self.defaults, _variants={})
         scope |= dict(_launch=driver.launch, _describe=_describe, _C=torch._C)
+        scope |= dict(_writers=transcript.writers)
         exec(compile("\n    ".join(lines), f"<{self.function.fn.__name__}>", "exec"), scope)
         return scope["start"]
 
@@ -171,6 +175,37 @@ class Kernel:
         }
         threads, pick = 32 * facts.num_warps, operator.itemgetter(*passed)
         return _Variant(function, struct.Struct(layout), pick, threads, facts.shared, maps)
+
+    def transcribe(
+        self, it: _Variant, index: int, grid: tuple[int, ...], arguments: dict[str, Any]
+    ) -> None:
+        """Add a launch to this thread's transcript, if it is writing one."""
+        if (writer := transcript.writers.get(threading.get_ident())) is None:
+            return
+        values = []
+        for name, kind in self.kinds.items():
+            value = arguments[name]
+            if value is None or kind == "constexpr":
+                values += ["0"] * len(_KINDS[kind].cells)
+            elif kind == "Tiles":
+                matrix = value[0]
+                shape, stride = tuple(matrix.shape), matrix.stride(0)
+                facts = f"{shape}, {stride}, {matrix.itemsize}, {repr(it.maps[name])[1:-1]}"
+                at = f"{writer.source(driver.tensor_map)}({index}, {writer.address(matrix)}"
+                values += [f"{at}, {facts})", *map(str, (*shape, stride, 1))]
+            else:
+                is_address = kind in ("Pointer", "Scalars")
+                values.append(writer.address(value) if is_address else writer.source(value))
+        config = map(str, (*(*grid, 1, 1)[:3], it.threads, 1, 1, it.shared_memory, "stream"))
+        passed = it.passed((*values, "0"))
+        driver.transcribe(writer, it.function, it.layout, index, [*config, *passed])
+
+    def simulate(self, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+        if (writer := transcript.writers.get(threading.get_ident())) is None:
+            return self.interpret(grid, arguments)
+        writer.write(writer.call(self.simulate, grid, arguments))
+        with _disable_current_modes():
+            self.interpret(grid, arguments)
 
     def interpret(self, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
         """Run on CPU tensors, as Triton can under TRITON_INTERPRET=1."""

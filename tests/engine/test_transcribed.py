@@ -1,0 +1,132 @@
+"""A pass that runs from its transcript gives the bits of one that runs stage by stage."""
+
+import weakref
+
+import pytest
+import torch
+
+import transformer_engine.pytorch as te
+from support import DEVICE
+from support.modules import build, data, emulation_is_expected, step, under
+from support.steps import assert_same, state_of
+from transformer_engine.engine import transcribed
+from transformer_engine.kernels import transcript
+
+pytestmark = [pytest.mark.usefixtures("triton_path"), emulation_is_expected]
+NEVER = 10**9
+
+
+@pytest.fixture
+def both_ways(monkeypatch):
+    """Runs a function without transcripts and with them. Some must be written, and all faithful."""
+
+    def compare(run):
+        results = []
+        for repeats in (NEVER, 1):
+            monkeypatch.setattr(transcribed, "REPEATS", repeats)
+            monkeypatch.setattr(transcribed, "_transcripts", {})
+            results.append(run())
+        assert transcribed._transcripts and all(transcribed._transcripts.values())
+        assert_same(*results)
+
+    return compare
+
+
+def train(model, recipe, batches, **options):
+    return [step(model, recipe, *batch, **options) + state_of(model) for batch in batches]
+
+
+CASES = [("layer", None), ("layer", "delayed"), ("mlp", "current"), ("mlp", "block")]
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [*CASES, ("linear", "mxfp8"), ("linear", "nvfp4")])
+def test_training(both_ways, kind, recipe):
+    both_ways(lambda: train(build(kind), recipe, [data(i, scale=1 + i) for i in range(3)]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [None, "delayed", "current", "block"])
+def test_training_through_cublas_and_the_fused_epilogues(both_ways, recipe):
+    def run():
+        torch.manual_seed(0)
+        model = te.LayerNormMLP(1024, 2048, activation="swiglu", params_dtype=torch.bfloat16)
+        return train(model, recipe, [data(i, (2, 1000, 1024)) for i in range(3)])
+
+    both_ways(run)
+
+
+def test_modules_share_a_transcript_but_not_their_scales(both_ways):
+    def run():
+        model = torch.nn.Sequential(build("linear"), build("linear"), build("linear"))
+        return train(model, "delayed", [data(i) for i in range(2)])
+
+    both_ways(run)
+
+
+def test_strides_and_alignment_may_change(both_ways):
+    def shifted(t):
+        return t.new_empty(t.numel() + 1)[1:].view_as(t).copy_(t)
+
+    def strided(t):
+        return t.transpose(0, 2).contiguous().transpose(0, 2)
+
+    forms = [torch.clone, shifted, strided] * 2
+    batches = [[form(t) for t in data(i)] for i, form in enumerate(forms)]
+    both_ways(lambda: train(build("layernorm_linear"), "delayed", batches))
+
+
+@pytest.mark.parametrize("recipe", [None, "delayed"])
+def test_the_parts_of_a_weight_may_move_apart(both_ways, recipe):
+    def run():
+        model = build("linear", parameters_split=("a", "b"))
+        results = train(model, recipe, [data(0), data(1)])
+        model.b_weight.data = 2 * model.b_weight.data
+        return results + train(model, recipe, [data(2)])
+
+    both_ways(run)
+
+
+def test_inference_mode(both_ways):
+    def run():
+        model = build("mlp")
+        with torch.inference_mode(), under("delayed"):
+            return [model(data(i)[0]) for i in range(3)]
+
+    both_ways(run)
+
+
+def test_an_input_changed_in_place_is_still_noticed(monkeypatch):
+    monkeypatch.setattr(transcribed, "REPEATS", 1)
+    model = build("linear")
+    for _ in range(2):
+        x = data()[0]
+        y = model(x)
+        x.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
+def test_a_transcript_keeps_no_tensor():
+    x = torch.ones(4, device=DEVICE)
+    result, written = transcript.transcribe(lambda inputs: [inputs[0] * 2], [x])
+    alive = [weakref.ref(x), weakref.ref(result[0])]
+    del x, result
+    assert [ref() for ref in alive] == [None, None]
+    assert written([torch.full((4,), 3.0, device=DEVICE)])[0].tolist() == [6.0] * 4
+
+
+def test_one_tensor_passed_twice_must_be_so_again():
+    x, y = torch.ones(2, 4, device=DEVICE)
+    _, written = transcript.transcribe(lambda inputs: [inputs[0] + inputs[1]], [x, x])
+    inputs = [x, y]
+    assert written(inputs) is None and len(inputs) == 2
+    assert written([y, y])[0].tolist() == [2.0] * 4
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, other: x + other, lambda x, other: x + 1 if x.sum() > 0 else x - 1]
+)
+def test_what_could_change_unseen_is_not_transcribed(function):
+    x, other = torch.ones(4, device=DEVICE), torch.ones(4, device=DEVICE)
+    result, written = transcript.transcribe(lambda inputs: [function(inputs[0], other)], [x])
+    assert written is None and result[0].tolist() == [2.0] * 4
