@@ -86,6 +86,28 @@ def test_any_shape_stride_and_size_gives_the_reference_bytes(
     torch.testing.assert_close(cast.decode(actual.row, torch.float32), codec.decode(actual.row))
 
 
+def assert_transposes(encoded):
+    row, col = raw(encoded.row.data), raw(encoded.col.data)
+    assert torch.equal(row[:, : len(col)].t(), col[:, : len(row)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("scheme", [Scheme("given"), Scheme("tensor", E5M2), Scheme("tile")])
+def test_both_orientations_have_the_same_bytes(dtype, scheme, triton_path):
+    actual, expected = on_both_paths(randn(256, 128, dtype=dtype), Want(scheme, col=True))
+    assert_transposes(actual)
+    assert_same_bytes(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_power_of_2_scales_at_the_edges_of_every_binade(dtype, triton_path):
+    fractions = torch.tensor([0, 1, 0x5FFFFF, 0x600000, 0x600001, 0x7FFFFF], dtype=torch.int32)
+    bits = (torch.arange(255, dtype=torch.int32)[:, None] << 23) + fractions
+    x = bits.view(torch.float32).view(-1, 1).to(DEVICE)
+    actual, expected = on_both_paths(x, Want(Scheme("block", dtype, power_of_2=True)))
+    assert torch.equal(actual.row.scale, expected.row.scale)
+
+
 @pytest.mark.parametrize("name", SCHEMES)
 @pytest.mark.parametrize("special", [torch.inf, torch.nan, 0.0])
 def test_amax_skips_nan_and_casts_saturate(name, special, triton_path):
@@ -166,6 +188,8 @@ def test_prologues_match_the_reference(name, kind, cols, triton_path):
     for got, reference in zip(actual[:2], expected[:2]):
         assert (values(got) != values(reference)).double().mean() < 2e-3 or name == "tensor"
         assert relative_error(values(got), values(reference)) < 5e-3  # a few roundings flip
+    if name in ("given", "tensor"):
+        assert_transposes(actual)
     assert not want.sums or relative_error(actual.sums, expected.sums) < 3e-3
 
 

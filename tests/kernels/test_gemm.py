@@ -33,7 +33,7 @@ def product_of(pair, rows, cols, depth, dtype=torch.bfloat16, split=True, bias=N
 @given(shape=st.tuples(st.integers(1, 150), *[st.integers(0, 70).map(lambda n: 2 * n + 1)] * 2))
 def test_any_shape_against_float64(pair, either_path, shape):
     product, exact = product_of(pair, *shape, bias=randn(shape[1]))
-    residual = randn(*shape[:2])
+    residual = randn(*shape[:2]).copysign(exact).bfloat16()  # a sum that cancels has any error
     assert relative_error(gemm(product, residual), exact + residual) < 8e-3
 
 

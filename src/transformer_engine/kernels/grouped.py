@@ -4,6 +4,7 @@ Encoded groups lie one below the other, and side by side in the column-wise copy
 `tables.Groups` describes. Per-tensor schemes have a scale for each group.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -21,8 +22,8 @@ SCALINGS = ("none", *PER_TENSOR, "block", "tile")  # what these functions take
 
 def _addresses(members: Sequence[Tensor]) -> Tensor | None:
     """A table of where the members are, unless one is strided or unaligned."""
-    addresses = tuple([member.data_ptr() for member in members])
-    if any(address & 15 for address in addresses) or not all(map(Tensor.is_contiguous, members)):
+    addresses = tuple(map(Tensor.data_ptr, members))
+    if math.gcd(*addresses) & 15 or not all(map(Tensor.is_contiguous, members)):
         return None
     return tables.table(addresses, members[0].device)
 
@@ -190,7 +191,8 @@ def gemm_depth(
     chip, addresses = _chip_for(a), None
     if outs is None:
         out = a.data.new_empty((len(sizes), rows, cols), dtype=product.dtype)
-        outs = out.unbind()
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # autograd need not know them as views
+            outs = out.unbind()
         if out.is_meta:
             return outs
     else:

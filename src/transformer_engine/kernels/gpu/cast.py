@@ -27,25 +27,24 @@ def _emit(
     row: tl.tensor, col: tl.tensor, row_scale: tl.tensor, col_scale: tl.tensor, partials: tl.tensor,
     rows: tl.tensor, cols: tl.tensor, row_width: tl.tensor, col_width: tl.tensor,
     SCALING: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_2: tl.constexpr, EPSILON: tl.constexpr,
-    CEILING: tl.constexpr,
+    CEILING: tl.constexpr, SOURCE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write a tile whose columns begin at `start`. It is zero past `m_end` and `n_end`."""
     n = start + tl.arange(0, v.shape[1])
     if partials is not None:
         tl.store(partials + tile.to(tl.int64) * cols + n, tl.sum(v, 0), n < n_end)
     if SCALING == "tile":
-        scale = scales.scale_from(scales.amax_of(v, None), LARGEST, POWER_OF_2, EPSILON, CEILING)
+        amax = scales.amax_of(v, None)
+        scale, inverse = scales.block_scales(amax, LARGEST, POWER_OF_2, EPSILON, CEILING)
         if row is not None:
-            tl.store(
-                row_scale + tile * tl.cdiv(cols, 128) + start // 128, scales.divide(1.0, scale)
-            )
+            tl.store(row_scale + tile * tl.cdiv(cols, 128) + start // 128, inverse)
         if col is not None:
-            across = tl.cdiv(col_width, 128)
-            tl.store(col_scale + start // 128 * across + tile, scales.divide(1.0, scale))
+            tl.store(col_scale + start // 128 * tl.cdiv(col_width, 128) + tile, inverse)
     if row is not None:
         if SCALING == "block":
-            each = scales.scale_from(scales.amax_of(v, 1), LARGEST, POWER_OF_2, EPSILON, CEILING)
-            tl.store(row_scale + start // 128 * rows + m, scales.divide(1.0, each), m < m_end)
+            amax = scales.amax_of(v, 1)
+            each, inverse = scales.block_scales(amax, LARGEST, POWER_OF_2, EPSILON, CEILING)
+            tl.store(row_scale + start // 128 * rows + m, inverse, m < m_end)
             q = v * each[:, None]
         elif SCALING == "none":
             q = v
@@ -56,9 +55,12 @@ def _emit(
         tl.store(row + m[:, None] * row_width + n, q, mask)
     if col is not None:
         if SCALING == "block":
-            each = scales.scale_from(scales.amax_of(v, 0), LARGEST, POWER_OF_2, EPSILON, CEILING)
-            tl.store(col_scale + tile.to(tl.int64) * cols + n, scales.divide(1.0, each), n < n_end)
+            amax = scales.amax_of(v, 0)
+            each, inverse = scales.block_scales(amax, LARGEST, POWER_OF_2, EPSILON, CEILING)
+            tl.store(col_scale + tile.to(tl.int64) * cols + n, inverse, n < n_end)
             q = v * each
+            if POWER_OF_2 and SOURCE == tl.bfloat16:
+                q = scales.rounded(q, SOURCE)  # exact, and pairs of bytes transpose faster
         else:
             q = v * scale
         padded = tile * ROWS + tl.arange(0, ROWS)[:, None]
@@ -121,9 +123,9 @@ def _cast(
         else:
             v = activation.plain_gradient(v, dy, FUNCTION, ALPHA)
     if ROUND:
-        v = v.to(x.dtype.element_ty).to(tl.float32)
+        v = scales.rounded(v, x.dtype.element_ty)
         if DOUBLES:
-            second = second.to(x.dtype.element_ty).to(tl.float32)
+            second = scales.rounded(second, x.dtype.element_ty)
 
     if amax is not None and SCALING != "tensor":
         if DOUBLES:
@@ -143,23 +145,25 @@ def _cast(
     _emit(
         v, tile, m, m_end, start, cols, cols if DOUBLES else row_width, scale,
         row, col, row_scale, col_scale, partials, rows, width, row_width, col_width,
-        SCALING, LARGEST, POWER_OF_2, EPSILON, CEILING,
+        SCALING, LARGEST, POWER_OF_2, EPSILON, CEILING, x.dtype.element_ty,
     )  # fmt: skip
     if DOUBLES:
         _emit(
             second, tile, m, m_end, cols + start, width, width, scale,
             row, col, row_scale, col_scale, partials, rows, width, row_width, col_width,
-            SCALING, LARGEST, POWER_OF_2, EPSILON, CEILING,
+            SCALING, LARGEST, POWER_OF_2, EPSILON, CEILING, x.dtype.element_ty,
         )  # fmt: skip
 
 
-#: A program's columns and warps, by whether the scheme has 128-blocks and the prologue is gated.
-_TILING = {
-    (False, False): (64, 4),
-    (False, True): (64, 8),
-    (True, False): (128, 8),
-    (True, True): (128, 16),
-}
+def _tiling(scaling: str, doubles: bool, writes: bool) -> tuple[int, int]:
+    """A program's columns and warps. A gated gradient `doubles` what it holds."""
+    if scaling == "block":
+        return 128, 8 if doubles else 4
+    if scaling == "tile" or not (writes or doubles):
+        return 128, 8
+    if doubles:
+        return 64 if scaling == "none" else 32, 8
+    return 64, 4
 
 
 def encode(
@@ -198,7 +202,7 @@ def encode(
         partials = x.new_empty((tiles, totals.shape[-1]), dtype=torch.float32)
 
     blocks = scaling == "block" or scaling == "tile"
-    width, warps = _TILING[blocks, function.gated]
+    width, warps = _tiling(scaling, prologue.doubles(), row is not None or col is not None)
     programs = tiles * -(-cols // width)
     if not programs and row_scale is not None:
         row_scale.fill_(1.0)

@@ -31,7 +31,7 @@ def tile_at(index: tl.tensor, down: tl.tensor, across: tl.tensor, BAND: tl.const
 def _gemm(
     a: Pointer, b: Pointer, a_scale: Scalars, b_scale: Scalars, bias: Pointer, addend: Pointer,
     out: Pointer, offsets: Scalars, b_members: Scalars, out_members: Scalars,
-    rows: Count, cols: Size, depth: Size, down: Count,
+    rows: Size, cols: Size, depth: Size, down: Count,
     a_m: Stride, a_k: Stride, b_n: Stride, b_k: Stride, b_group: Stride,
     out_m: Stride, out_n: Stride, addend_m: Stride, addend_n: Stride,
     a_scale_m: Count, a_scale_k: Count, b_scale_n: Count, b_scale_k: Count, b_scale_group: Count,

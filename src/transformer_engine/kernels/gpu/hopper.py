@@ -53,15 +53,15 @@ def _patches(height: int, order: int) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def _count(shape: tl.tuple) -> tl.tensor:
-    """`shape` is rows, columns, depth, the columns that a tile advances, and those between halves."""
+    """`shape` is rows, columns, depth, the columns that a tile advances, and between halves."""
     return gl.cdiv(shape[0], 128) * gl.cdiv(shape[1], shape[3])
 
 
 @gluon.jit
 def _corner(index: tl.tensor, shape: tl.tuple) -> tl.tuple:
     """A tile's first row, and the first column of each half."""
-    rows, cols, _, advance, gap, _ = shape
-    down, across = tile_at(index, gl.cdiv(rows, 128), gl.cdiv(cols, advance), shape[5])
+    rows, cols, _, advance, gap = shape
+    down, across = tile_at(index, gl.cdiv(rows, 128), gl.cdiv(cols, advance), 8)
     return down * 128, across * advance, across * advance + gap
 
 
@@ -220,7 +220,7 @@ def _finisher(
     row: tl.tensor, col: tl.tensor, partials: tl.tensor,
     given: tl.tensor, amax: tl.tensor, scale_inv: tl.tensor, col_width: tl.tensor,
     KIND: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr, OFFSET: tl.constexpr, HEIGHT: tl.constexpr, PREFETCH: tl.constexpr,
+    LIMIT: tl.constexpr, OFFSET: tl.constexpr, HEIGHT: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out` takes the product. `other` is a residual, or the activation's input for a gradient."""
     rounded, ready, finished = handover
@@ -239,7 +239,7 @@ def _finisher(
     turn, tiles = 0, 0 if KIND == "accumulate" else _count(shape)
     for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
         tile_top, first, _second = _corner(index, shape)
-        if PREFETCH and other is not None:
+        if other is not None:
             for ahead in gl.static_range(HEIGHT // 32):
                 _prefetch(other, tile_top + 32 * ahead, first, shape, GATED)
         for step in range(2 * DOWN * ACROSS):
@@ -250,9 +250,8 @@ def _finisher(
                 z = gl.load(other + corner + within, mask, other=0.0)
                 if GATED:
                     twin = gl.load(other + (corner + cols) + within, mask, other=0.0)
-                if PREFETCH:
-                    if (across < HEIGHT // 32) & (band < 2 * DOWN - 1):
-                        _prefetch(other, top + HEIGHT + 32 * across, first, shape, GATED)
+                if (across < HEIGHT // 32) & (band < 2 * DOWN - 1):
+                    _prefetch(other, top + HEIGHT + 32 * across, first, shape, GATED)
             mbarrier.wait(ready.index(which), turn)
             block = (4 * which + across) * DOWN + band % DOWN
             y = blocks.index(block).load(LAYOUT)
@@ -280,7 +279,7 @@ def _finisher(
                         z.to(gl.float32), twin.to(gl.float32), y.to(gl.float32),
                         FUNCTION, ALPHA, LIMIT, OFFSET,
                     )  # fmt: skip
-                    v, second = v.to(y.dtype).to(gl.float32), second.to(y.dtype).to(gl.float32)
+                    v, second = scales.rounded(v, y.dtype), scales.rounded(second, y.dtype)
                     largest = gl.maximum(largest, _own_amax(second))
                     _encode(
                         second, top, start, cols, width, shape, scale, row, col, partials, col_width
@@ -290,19 +289,8 @@ def _finisher(
                         z.to(gl.float32), y.to(gl.float32), FUNCTION, ALPHA
                     )
                 largest = gl.maximum(largest, _own_amax(v))
-                _encode(
-                    v,
-                    top,
-                    start,
-                    0,
-                    cols if PAIRED else width,
-                    shape,
-                    scale,
-                    row,
-                    col,
-                    partials,
-                    col_width,
-                )
+                encoded = cols if PAIRED else width
+                _encode(v, top, start, 0, encoded, shape, scale, row, col, partials, col_width)
         turn ^= 1
     if amax is not None:
         scales.record(amax, gl.max(gl.max(largest, 1), 0))
@@ -317,8 +305,7 @@ def _hopper_gemm(
     rows: Count, cols: Size, depth: Count, col_width: Size,
     BF16: tl.constexpr, SPLIT: tl.constexpr, KIND: tl.constexpr,
     FUNCTION: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
-    OFFSET: tl.constexpr, BAND: tl.constexpr, REGISTERS: tl.constexpr, PREFETCH: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    OFFSET: tl.constexpr, REGISTERS: tl.constexpr, HEIGHT: tl.constexpr,
 ) -> None:  # fmt: skip
     """`cols` is the product's width, or half of it before a gated activation."""
     a_tiles = gl.allocate_shared_memory(a.dtype, [2 * STAGES, 64, 128], _OPERANDS)
@@ -338,15 +325,15 @@ def _hopper_gemm(
 
     # Before a gate, a tile's two halves come from the product's two halves.
     if GATED and KIND == "activation":
-        shape, terms = (rows, cols, depth, 128, cols, BAND), (a_scale, b_scale, 2 * cols)
+        shape, terms = (rows, cols, depth, 128, cols), (a_scale, b_scale, 2 * cols)
     else:
-        shape, terms = (rows, cols, depth, 256, 128, BAND), (a_scale, b_scale, cols)
+        shape, terms = (rows, cols, depth, 256, 128), (a_scale, b_scale, cols)
     ring, handover = (a_tiles, b_tiles, loaded, consumed), (rounded, ready, finished)
     gl.warp_specialize(
         [
             (_finisher, (
                 handover, shape, out, other, row, col, partials, given, amax, scale_inv, col_width,
-                KIND, FUNCTION, GATED, ALPHA, LIMIT, OFFSET, HEIGHT, PREFETCH,
+                KIND, FUNCTION, GATED, ALPHA, LIMIT, OFFSET, HEIGHT,
             )),
             (_multiplier, (ring, handover, shape, terms, bias, totals, SPLIT, 0)),
             (_multiplier, (ring, handover, shape, terms, bias, totals, SPLIT, 1)),
@@ -355,9 +342,6 @@ def _hopper_gemm(
         [4, 4, 1],
         [REGISTERS, REGISTERS, 24],
     )  # fmt: skip
-
-
-TUNE = dict(band=8, split=208, fast=168, prefetch=True, height=64)
 
 
 def gemm(
@@ -376,7 +360,7 @@ def gemm(
     (rows, depth), cols, advance = a.shape, b.shape[0], 256
     if kind == "activation" and function.gated:
         cols, advance = cols // 2, 128
-    down, height = -(-rows // 128), 32 if split else TUNE["height"]
+    down, height = -(-rows // 128), 32 if split else 64
     row, col, totals = encoded
     partials = None
     if totals is not None:
@@ -387,7 +371,7 @@ def gemm(
         row and row.data, col and col.data, partials, slot.scale, slot.amax,
         (row or col).scale if row or col else None,
         rows, cols, depth, col.data.shape[1] if col else 0,
-        dtype != torch.float16, split, kind, *function, TUNE["band"], TUNE["split" if split else "fast"], TUNE["prefetch"], height, maxnreg=128,
+        dtype != torch.float16, split, kind, *function, 208 if split else 168, height, maxnreg=128,
     )  # fmt: skip
     if partials is not None and totals is not None:
         sums.add_rows(partials, totals)

@@ -9,6 +9,7 @@ from .. import formats
 
 FLOAT_MAX = tl.constexpr(formats.FLOAT_MAX)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_TWO_TO_BF16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $2, $1;")
 _FOUR_TO_FP8 = """{{
     .reg .b16 low, high;
     .reg .b32 word;
@@ -53,6 +54,38 @@ def scale_from(
     if POWER_OF_2:
         scale = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     return tl.where((amax > 0) & (amax <= FLOAT_MAX), scale, 1.0)
+
+
+@triton.jit
+def block_scales(
+    amax: tl.tensor, LARGEST: tl.constexpr, POWER_OF_2: tl.constexpr, EPSILON: tl.constexpr,
+    CEILING: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """`scale_from` and its inverse, for FP8. Powers of 2 take no division."""
+    if POWER_OF_2 and CEILING > 2.0**127:
+        if EPSILON > 0:
+            amax = tl.maximum(amax, tl.full(amax.shape, EPSILON, tl.float32))
+        # LARGEST is 1.75 times a power of 2: the carry counts a larger fraction as one binade more.
+        exponent = (amax.to(tl.int32, bitcast=True) + 0x1FFFFF) & 0x7F800000
+        largest = tl.full((), LARGEST, tl.float32).to(tl.int32, bitcast=True) & 0x7F800000
+        shift = tl.minimum(largest - exponent, 127 << 23)
+        shift = tl.where((amax > 0) & (amax <= FLOAT_MAX), shift, 0)
+        scale = ((127 << 23) + shift).to(tl.float32, bitcast=True)
+        inverse = tl.maximum((127 << 23) - shift, 1 << 22).to(tl.float32, bitcast=True)
+    else:
+        scale = scale_from(amax, LARGEST, POWER_OF_2, EPSILON, CEILING)
+        inverse = divide(1.0, scale)
+    return scale, inverse
+
+
+@triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`x.to(dtype).to(tl.float32)`. Rounding in pairs runs at several times the rate."""
+    if _INTERPRETED or dtype != tl.bfloat16:
+        y = x.to(dtype)
+    else:
+        y = tl.inline_asm_elementwise(_TWO_TO_BF16, "=r,f,f", [x], tl.bfloat16, True, 2)
+    return y.to(tl.float32)
 
 
 @triton.jit

@@ -82,7 +82,7 @@ class GroupedLinear(TransformerEngineBaseModule):
         sizes = m_splits.tolist() if isinstance(m_splits, Tensor) else list(m_splits)
         rows = inp.numel() // self.in_features
         fits = inp.dim() == 0 or inp.shape[-1] != self.in_features or sum(sizes) == rows
-        if len(sizes) != self.num_gemms or not fits or any(size < 0 for size in sizes):
+        if len(sizes) != self.num_gemms or not fits or min(sizes) < 0:
             raise ValueError(
                 f"m_splits must be {self.num_gemms} sizes that add up to the input's {rows} rows, "
                 f"got {sizes}"
