@@ -40,7 +40,8 @@ def main() -> None:
     if options.windows < 2:
         parser.error("--windows must be at least 2")
 
-    tokens = AutoTokenizer.from_pretrained(options.model)(gpt.read_text(options.text)).input_ids
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    tokens = tokenizer(gpt.read_text(options.text), verbose=False).input_ids
     if len(tokens) < (needed := (BATCH + options.windows) * CONTEXT):
         parser.error(f"the text has {len(tokens)} tokens, and needs {needed}")
     windows = torch.tensor(tokens[:needed], device=gpt.DEVICE).view(-1, CONTEXT)
