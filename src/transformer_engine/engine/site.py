@@ -26,6 +26,7 @@ class Site:
         self.recipe: Recipe | None = None  # the last that quantized or calibrated this module
         self.region = OUTSIDE  # of the last call
         self.group: Any = None  # for tensor parallelism
+        self.watcher: Any = None  # while the module is inspected: see `watch.Watcher`
         self.cache: dict[int, Encoded] = {}  # weights, by GEMM
         self.postponed: collections.deque[list[Callable[[], None]]] = collections.deque()
         #: Calls in `activation_recompute_forward` that have yet to be repeated, oldest first.

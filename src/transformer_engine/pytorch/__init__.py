@@ -25,6 +25,7 @@ from .cross_entropy import parallel_cross_entropy
 from .distributed import CudaRNGStatesTracker, checkpoint
 from .export import onnx_export
 from .graph import make_graphed_callables
+from .inspection import inspect
 from .module import GroupedLinear, LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from .module.fp8_padding import Fp8Padding
 from .module.fp8_unpadding import Fp8Unpadding

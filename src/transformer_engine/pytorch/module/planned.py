@@ -11,6 +11,7 @@ from ...engine.run import run
 from ...engine.site import Site
 from ...engine.stages import Stage
 from ...engine.stored import Stored
+from ...engine.watch import watched
 from ..tensor import model_init
 from ..utils import default_device, one_of
 
@@ -72,8 +73,9 @@ class PlannedModule(nn.Module):
     def _rebuild(self) -> None:
         built = {variant: self._stages(variant) for variant in self._variants}
         self._names = {variant: tuple(names) for variant, (_, names) in built.items()}
+        shown = watched if self._site.watcher else list
         self._blueprints = {
-            variant: blueprint(*before, *built[variant][0], *after)
+            variant: blueprint(*before, *shown(built[variant][0]), *after)
             for variant, (before, after) in self._variants.items()
         }
 
