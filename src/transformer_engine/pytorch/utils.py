@@ -38,24 +38,28 @@ def resolve_device(device: Any) -> torch.device:
 
 
 def one_of(name: str, value: T, choices: Collection[T]) -> T:
+    """`value`, or a ValueError that names the argument and its choices."""
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}")
     return value
 
 
 def positive(name: str, value: Any) -> int:
+    """`value` as an int, or a ValueError that names the argument."""
     if not hasattr(value, "__index__") or value < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}")
     return int(value)
 
 
 def either_dtype(params_dtype: torch.dtype | None, dtype: torch.dtype | None) -> torch.dtype | None:
+    """The dtype that was given under either of its names."""
     if params_dtype is not None and dtype is not None:
         raise ValueError("give only one of dtype and its older name, params_dtype")
     return dtype or params_dtype
 
 
 def divide(name: str, value: int, by_name: str, by: int) -> int:
+    """The exact quotient, or a ValueError that names both arguments."""
     if value % by:
         raise ValueError(f"{name} ({value}) must be a multiple of {by_name} ({by})")
     return value // by

@@ -340,6 +340,7 @@ class MultiheadAttention(nn.Module):
 
 
 def reset_children(module: nn.Module) -> None:
+    """Call `reset_parameters` on each child that has one."""
     for child in module.children():
         if hasattr(child, "reset_parameters"):
             child.reset_parameters()  # type: ignore[operator]

@@ -16,6 +16,7 @@ _CLAMP_FIELDS = {"limit": "limit", "alpha": "alpha", "glu_linear_offset": "offse
 
 
 def activation_named(name: str, parameters: dict[str, float] | None) -> Activation:
+    """The function for a module's `activation` and `activation_params`."""
     function = ACTIVATIONS[one_of("activation", name, ACTIVATIONS)]
     if parameters and (function.limit is None or not parameters.keys() <= _CLAMP_FIELDS.keys()):
         raise ValueError(

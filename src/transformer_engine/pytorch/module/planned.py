@@ -28,6 +28,7 @@ class Start(NamedTuple):
 
 
 def resolve_dtype(dtype: torch.dtype | None) -> torch.dtype:
+    """The parameters' dtype, which by default is PyTorch's."""
     return one_of("params_dtype", torch.get_default_dtype() if dtype is None else dtype, DTYPES)
 
 

@@ -26,12 +26,14 @@ def fp8_element(fp8_dtype: Any) -> torch.dtype:
 
 
 def fp4_element(fp4_dtype: Any) -> torch.dtype:
+    """The torch dtype that holds this 4-bit `DType`."""
     if fp4_dtype != DType.kFloat4E2M1:
         raise ValueError(f"fp4_dtype must be kFloat4E2M1, got {fp4_dtype!r}")
     return E2M1
 
 
 def element_name(scheme: Scheme) -> DType:
+    """The `DType` of a scheme's elements."""
     return _NAMES[scheme.dtype]
 
 
