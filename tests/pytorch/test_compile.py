@@ -14,6 +14,7 @@ from torch._dynamo.eval_frame import _debug_get_cache_entry_list as graphs_of
 
 import transformer_engine.pytorch as te
 from support import DEVICE
+from support.modules import build
 from support.steps import RECIPES, assert_same, batch, state_of
 from transformer_engine.common.recipe import DelayedScaling
 
@@ -170,6 +171,7 @@ class TestCheckpoints:
             return checkpoint(twice, x, use_reentrant=reentrant)
 
         assert check(MODULES["LayerNormMLP"](), function, steps=self.steps) == 2
+        check(build("ops", 64), function)
 
     def test_around(self, checkpoint, reentrant):
         def around(f):
@@ -178,6 +180,7 @@ class TestCheckpoints:
             )
 
         check(MODULES["LayerNormMLP"](), steps=self.steps, around=around)
+        check(build("ops", 64), around=around)
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)

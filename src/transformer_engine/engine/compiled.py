@@ -20,6 +20,7 @@ from .experts import Experts
 from .linear import Linear
 from .plan import Plan, Run, blueprint, plan_for, run_forward
 from .policy import POLICIES
+from .scaling import FORWARD_SLOTS, Slots
 from .site import Call, Site, site_of
 from .stages import Stage, Tensors
 
@@ -86,15 +87,31 @@ def _postpones(plan: Plan) -> bool:
 
 
 @functools.cache
-def _follows_sizes(plan: Plan) -> bool:
-    """Whether the shapes that it saves depend on each expert's rows, as a graph's cannot."""
-    return any(isinstance(s.stage, Experts) and not s.setup.together for s in plan.backward_steps)
+def _following_sizes(plan: Plan) -> Any:
+    """Any step that saves shapes which depend on each expert's rows, as a graph's cannot.
+
+    Such a plan saves its inputs and scales, and runs forward again in the backward pass.
+    """
+    steps = (step for step in plan.backward_steps if isinstance(step.stage, Experts))
+    return next((step for step in steps if not step.setup.together), None)
+
+
+def _forward_scales(step: Any, call: Call, like: Tensor) -> Tensor | None:
+    count = FORWARD_SLOTS * step.stage.count
+    if step.setup.whole.policy.input.scaling != "given":
+        return None
+    if like.is_meta:
+        return like.new_empty(count, dtype=torch.float32)
+    roles: Any = [call.forward_slots[count + role].scale for role in range(FORWARD_SLOTS)]
+    return torch.stack(roles, 1).flatten()
 
 
 def _forward(plan: Plan, call: Call, x: Tensor, tensors: Tensors) -> list[Tensor]:
     x, *tensors = inputs = _aliases([x, *tensors])
     outputs, saved = plan.forward(call, x, tensors)
-    return _pack(plan, "forward", [outputs, *([inputs] if _follows_sizes(plan) else saved)], inputs)
+    if step := _following_sizes(plan):
+        saved = [[_forward_scales(step, call, x), *inputs]]
+    return _pack(plan, "forward", [outputs, *saved], inputs)
 
 
 def _backward(plan: Plan, call: Call, dy: Tensor, tensors: Tensors) -> list[Tensor]:
@@ -102,10 +119,12 @@ def _backward(plan: Plan, call: Call, dy: Tensor, tensors: Tensors) -> list[Tens
     outputs, *layout = _LAYOUTS[plan, "forward"]
     flat = iter(inputs[len(outputs) :])
     saved = [[next(flat) for _ in group] for group in layout]
-    if _follows_sizes(plan):
-        x, *tensors = saved[0]
+    if _following_sizes(plan):
+        scales, x, *tensors = saved[0]
         again = Call(call.site, x, None, call.sizes)
         again.compiled = True
+        if scales is not None:
+            again.forward_slots = Slots(FORWARD_SLOTS, scales)
         saved = plan.forward(again, x, tensors)[1]
     grads = plan.backward(call, inputs[0], inputs[1 : len(outputs)], saved)
     return _pack(plan, "backward", [grads], inputs)

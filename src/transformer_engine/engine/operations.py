@@ -50,7 +50,8 @@ class Guest(Stage):
         elif (handle := guest).is_meta:
             guest = call
         else:
-            guest = _like(call, begin(site_of(handle), call.site.region, tensors[0], None, None))
+            site, like = site_of(handle), tensors[0]
+            guest = _like(call, recompute.start(site, call.region, like, None, None, call.repeats))
         y, saved = self.stage.forward(setup, guest, x, tensors)
         return y, (*saved, handle)
 

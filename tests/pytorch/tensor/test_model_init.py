@@ -238,6 +238,7 @@ def test_main_grad():
         ("block", "split", "aot_eager"),
         ("nvfp4", "ops", "aot_eager"),
         ("current", "experts", "aot_eager"),
+        ("delayed", "experts", "aot_eager"),
     ],
 )
 def test_compiled_steps_are_eager_ones(name, kind, backend):

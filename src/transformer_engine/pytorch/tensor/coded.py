@@ -91,6 +91,8 @@ class CodedTensor(CodedStorage, QuantizedTensor):
         )
 
     def _window(self, matrix: Tensor) -> Tensor:
+        if self._is_whole():  # torch.compile cannot follow a write through `as_strided`
+            return matrix.view(self.shape)
         offset = matrix.storage_offset() + self.storage_offset()
         return matrix.as_strided(self.shape, self.stride(), offset)
 
