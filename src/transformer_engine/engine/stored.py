@@ -187,15 +187,12 @@ class Codes:
 
     def take(self, source: "Codes", skip: Tensor | None = None) -> None:
         """Copy another record's bytes and scales into this one's memory, unless `skip` is set."""
-        for old, new in ((self.row, source.row), (self.col, source.col)):
-            if old is None:
-                continue
-            new = source._padded(new)
-            assert new is not None
-            for target, value in zip(old[1:], (new.data[:, : old.data.shape[1]], *new[2:])):
-                if target is not None and value is not None:
-                    target, value = _bits(target), _bits(value)
-                    target.copy_(value if skip is None else torch.where(skip != 0, target, value))
+        row, col = source._padded(self.row and source.row), source._padded(self.col and source.col)
+        values = replace(source, row=row, col=col).tensors()
+        for place, target in self.tensors().items():
+            value = values[place][:, : target.shape[1]] if place % 3 == 0 else values[place]
+            target, value = _bits(target), _bits(value)
+            target.copy_(value if skip is None else torch.where(skip != 0, target, value))
 
     def write(self, x: Tensor, scheme: Scheme, slot: Slot, skip: Tensor | None = None) -> None:
         """Encode a matrix into this record's memory."""
