@@ -87,6 +87,14 @@ def test_finds_a_planted_outlier(recipe, symptom, capsys):
     assert capsys.readouterr().out.splitlines()[1].split()[:3] == ["2", "weight", "2"]
 
 
+def test_one_clipped_value_among_many_shows():
+    layer, x = build("linear"), data(shape=(1024, 32))[0]
+    x[0, 0] = 1000
+    with te.inspect(layer, report=None) as seen, te.autocast():
+        layer(x)
+    assert seen.table().splitlines()[1].split()[1:6] == ["input", "0", "1e+03", "1", "<0.01%"]
+
+
 @pytest.mark.parametrize("tensor", ["weight", "output", "input", "gradient"])
 def test_names_the_first_nan(tensor):
     model = chain()

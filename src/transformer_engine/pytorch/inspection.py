@@ -59,6 +59,10 @@ def _harm(row: Row) -> float:
     return row.saturated + row.flushed + row.error if math.isfinite(row.amax) else math.inf
 
 
+def _share(share: float) -> str:
+    return "<0.01%" if 0 < share < 1e-4 else f"{share:.2%}"  # one clipped value can matter
+
+
 class Inspection:
     """What `inspect` has seen.
 
@@ -92,7 +96,7 @@ class Inspection:
         ]
         lines += [
             f"{row.layer:{width}}  {row.tensor:8} {row.step:5} {row.amax:10.3g} {row.scale:10.3g}"
-            f" {row.saturated:10.2%} {row.flushed:8.2%} {row.error:8.2%}"
+            f" {_share(row.saturated):>10} {_share(row.flushed):>8} {row.error:8.2%}"
             for row in worst[:top]
         ]
         if top is not None and len(worst) > top:
