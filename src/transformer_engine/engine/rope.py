@@ -32,8 +32,8 @@ def _rope_split(
     qkv: Tensor,
     layout: list[int],
     cp: list[int],
-    q_angles: Tensor,
-    k_angles: Tensor,
+    q_angles: Tensor | None,
+    k_angles: Tensor | None,
     starts: Tensor | None,
     cu_seqlens: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,8 +48,8 @@ def _rope_merge(
     dv: Tensor,
     layout: list[int],
     cp: list[int],
-    q_angles: Tensor,
-    k_angles: Tensor,
+    q_angles: Tensor | None,
+    k_angles: Tensor | None,
     starts: Tensor | None,
     cu_seqlens: Tensor | None,
 ) -> Tensor:
@@ -90,7 +90,7 @@ class _Split(torch.autograd.Function):
         qkv: Tensor,
         layout: list[int],
         cp: list[int],
-        q_angles: Tensor,
+        q_angles: Tensor | None,
         k_angles: Tensor | None,
         starts: Tensor | None,
         cu_seqlens: Tensor | None,
@@ -124,15 +124,21 @@ def rotate(
 
 
 def split_qkv(
-    qkv: Tensor, layout: QKVLayout, q_angles: Tensor, k_angles: Tensor, positions: Positions
+    qkv: Tensor,
+    layout: QKVLayout,
+    q_angles: Tensor | None,
+    k_angles: Tensor | None,
+    positions: Positions,
 ) -> Heads:
-    """Split [A, B, (heads + 2 * groups) * d] into q, k and v, rotating the first two."""
+    """Split [A, B, (heads + 2 * groups) * d] into q, k and v. Any angles rotate the first two."""
+    starts, cu_seqlens, *cp = positions
+    fields = [*layout[:3], *(int(flag) for flag in layout[3:])]
+    if q_angles is None or k_angles is None:
+        return _Split.apply(qkv, fields, cp, None, None, starts, cu_seqlens)
     if q_angles.requires_grad or k_angles.requires_grad:
         q, k, v = (view.flatten(2, 3) for view in rope.views_of(qkv, layout))
         form = layout.interleaved_pairs, layout.sequence_dim, positions
         return rotate(q, q_angles, *form), rotate(k, k_angles, *form), v
-    starts, cu_seqlens, *cp = positions
-    fields = [*layout[:3], *(int(flag) for flag in layout[3:])]
     # torch.compile refuses an autograd function that is given one tensor twice.
     own = None if k_angles is q_angles else k_angles.float()
     return _Split.apply(qkv, fields, cp, q_angles.float(), own, starts, cu_seqlens)
