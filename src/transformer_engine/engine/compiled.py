@@ -187,7 +187,7 @@ def _without_main_grad(stage: Stage) -> Stage:
 def _fake(direction: Any, *arguments: Any) -> list[Tensor]:
     name, policy, x, _, tensors, _, sizes, shape, needs, _ = arguments
     plan, device = _fake_plan(name, policy, tuple(needs)), x.device
-    x, *tensors = (t if t is None else _like(t, "meta") for t in (x, *tensors))
+    x, tensors = _like(x, "meta"), [t if t is None else _like(t, "meta") for t in tensors]
     sizes = sizes and [x.shape[0], *[0] * (len(sizes) - 1)]  # no result's shape follows them
     call = Call(_NOWHERE, x, None, sizes)
     call.shape, call.compiled = shape, True

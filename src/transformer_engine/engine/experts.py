@@ -114,7 +114,7 @@ class Experts(Stage):
         row, col, sums = grouped.cast(dy.contiguous(), sizes, whole.gradient, slot)
         grads: list[Any] = [None] * self.count
         if whole.wgrad:
-            x = Operand(policy.input, *saved[:2])
+            x: Any = Operand(policy.input, *saved[:2])
             if whole.input_again:
                 x = grouped.cast(x.data, sizes, Want(x.scheme, False, True), Slot(x.scale)).col
             assert col is not None and x is not None
@@ -175,7 +175,8 @@ class Experts(Stage):
     def _backward_each(
         self, setup: Setup, call: Call, dy: Tensor, saved: Tensors
     ) -> tuple[Tensor | None, Tensors]:
-        dxs, grads = [], [None] * self.arity
+        dxs: list[Any] = []
+        grads = [None] * self.arity
         for i, rows in enumerate(dy.split(call.sizes)):
             kept = saved[_EACH * i : _EACH * (i + 1)]
             dx, grads[i :: self.count] = self.stages[i].backward(setup.each[i], call, rows, kept)

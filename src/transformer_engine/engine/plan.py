@@ -169,4 +169,5 @@ class Run(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        return backward_pass(*ctx.run, [*grads, *saved_tensors(ctx)])
+        runner, call, counts = ctx.run
+        return backward_pass(runner, call, counts, [*grads, *saved_tensors(ctx)])

@@ -92,11 +92,12 @@ class Codes:
         """Encode a matrix."""
         if x.dtype not in (torch.bfloat16, torch.float16):
             x = x.float()
-        if is_traced(x):
+        if is_traced(x) and not x.is_meta:
             inner = _encode(x, describe(want.scheme), want.row, want.col)
-            like = cls(want.scheme, *x.shape, *cast.cast(_on_meta(x), want)[:2])
+            like = cls.of(_on_meta(x), want)
             return like.holding(dict(zip(like.tensors(), inner)))
-        return cls(want.scheme, *x.shape, *cast.cast(x, want, slot)[:2])
+        row, col, _ = cast.cast(x, want, slot)
+        return cls(want.scheme, x.shape[0], x.shape[1], row, col)
 
     @property
     def bytes(self) -> Tensor:
@@ -108,9 +109,8 @@ class Codes:
     def tensors(self) -> dict[int, Tensor]:
         """Each tensor once, by its place among the row-wise three and the column-wise three."""
         row, col = ((None,) * 3 if each is None else each[1:] for each in (self.row, self.col))
-        if self.row and self.scheme.scaling in PER_TENSOR:
-            col = col[:1]
-        return {i: tensor for i, tensor in enumerate((*row, *col)) if tensor is not None}
+        count = 4 if self.row and self.scheme.scaling in PER_TENSOR else 6
+        return {i: tensor for i, tensor in enumerate((*row, *col)[:count]) if tensor is not None}
 
     def holding(self, tensors: dict[int, Tensor]) -> "Codes":
         """A record like this one, of other `tensors()`."""
@@ -191,8 +191,9 @@ class Codes:
         values = replace(source, row=row, col=col).tensors()
         for place, target in self.tensors().items():
             value = values[place][:, : target.shape[1]] if place % 3 == 0 else values[place]
-            target, value = _bits(target), _bits(value)
-            target.copy_(value if skip is None else torch.where(skip != 0, target, value))
+            if skip is not None:
+                value = torch.where(skip != 0, _bits(target), _bits(value)).view(value.dtype)
+            target.copy_(value)
 
     def write(self, x: Tensor, scheme: Scheme, slot: Slot, skip: Tensor | None = None) -> None:
         """Encode a matrix into this record's memory."""
@@ -220,6 +221,5 @@ def _encode(x: Tensor, scheme: str, row: bool, col: bool) -> list[Tensor]:
 
 @_encode.register_fake
 def _(x: Tensor, scheme: str, row: bool, col: bool) -> list[Tensor]:
-    want = Want(described(scheme), row, col)
-    like = Codes(want.scheme, *x.shape, *cast.cast(_on_meta(x), want)[:2])
+    like = Codes.of(_on_meta(x), Want(described(scheme), row, col))
     return [torch.empty_like(tensor, device=x.device) for tensor in like.tensors().values()]

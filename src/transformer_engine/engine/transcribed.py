@@ -61,7 +61,7 @@ def _run(
     chip = backend.chip_of(first)
     del first
     key = (work, plan, index, chip, call.shape, call.dtype, *transcript.describe(inputs))
-    known = _transcripts.get(key, False)
+    known: Any = _transcripts.get(key, False)
     if known and (result := known(inputs)) is not None:
         return result
     if known is False and (seen := _seen.pop(key, 0) + 1) < REPEATS:

@@ -156,9 +156,8 @@ def refresh(kept: Encoded, x: Tensor, want: Want, slot: Slot, skip: Tensor) -> N
     amax = None if slot.amax is None else slot.amax.clone()
     fresh = cast(x, want._replace(col=kept.col is not None), slot._replace(amax=amax))
     pairs = [(slot.amax, amax)]
-    pairs += [
-        pair for old, new in zip(kept[:2], fresh[:2]) if old for pair in zip(old[1:], new[1:])
-    ]
+    for before, after in zip(kept[:2], fresh[:2]):
+        pairs += zip(before[1:], after[1:]) if before and after else ()
     for old, new in pairs:
         if old is not None and new is not None:
             bits = torch.uint8 if old.itemsize == 1 else old.dtype

@@ -74,7 +74,7 @@ def _col_part(operand: Operand, group: int, rows: slice, tiles: slice) -> Operan
 def cast(x: Tensor, sizes: Sequence[int], want: Want, slot: Slot = NO_SLOT) -> Encoded:
     """Encode each group of rows by itself."""
     if want.scheme.scaling != "none":
-        out = _allocate(want, *x.shape, len(sizes), x)
+        out = _allocate(want, x.shape[0], x.shape[1], len(sizes), x)
         if not x.is_meta:
             _fill(out, x, None, tables.groups_of(tuple(sizes)), want, slot)
         return out

@@ -22,6 +22,7 @@ Transcript = Callable[[list[Any]], Any]
 #: By thread, while one is being written.
 writers: dict[int, "Writer"] = {}
 
+_C: Any = torch._C
 _aten = torch.ops.aten
 _ALLOCATIONS = {
     _aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided,
@@ -132,7 +133,7 @@ class Writer(TorchDispatchMode):
             return result
         names = [f"t{next(self.numbers)}" for _ in results]
         base = args[0] if op.is_view else None
-        is_view = base is not None and torch._C._is_alias_of(base, results[0])
+        is_view = base is not None and _C._is_alias_of(base, results[0])
         targets = names[0] if isinstance(result, Tensor) else ", ".join(names) + ","
         self.write(f"{targets} = {text}", names, optional=is_view)
         for name, tensor in zip(names, results):
@@ -147,7 +148,7 @@ class Writer(TorchDispatchMode):
     def _allocation(self, tensor: Tensor) -> None:
         name, form = f"t{next(self.numbers)}", (tuple(tensor.shape), tensor.stride())
         if tensor.is_cuda:
-            text = self.call(torch._C._dynamo.guards._empty_strided_cuda, *form, tensor.dtype)
+            text = self.call(_C._dynamo.guards._empty_strided_cuda, *form, tensor.dtype)
         else:
             text = self.call(torch.empty_strided, *form, dtype=tensor.dtype, device=tensor.device)
         self.write(f"{name} = {text}", [name], optional=True)

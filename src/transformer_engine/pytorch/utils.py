@@ -73,7 +73,7 @@ def get_device_compute_capability() -> tuple[int, int]:
 def get_cudnn_version() -> tuple[int, int, int]:
     """That of PyTorch's cuDNN, or zeros without it."""
     major, rest = divmod(torch.backends.cudnn.version() or 0, 10000)
-    return major, *divmod(rest, 100)
+    return major, rest // 100, rest % 100
 
 
 def torch_version() -> tuple[int, ...]:

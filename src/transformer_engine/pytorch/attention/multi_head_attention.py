@@ -128,7 +128,7 @@ class MultiheadAttention(nn.Module):
             sequence_parallel=sequence_parallel, get_rng_state_tracker=get_rng_state_tracker,
             fuse_wgrad_accumulation=fuse_wgrad_accumulation,
         )  # fmt: skip
-        column = dict(
+        column: dict[str, Any] = dict(
             shared, init_method=init_method, parallel_mode="column" if set_parallel_mode else None
         )
         rows = {"query": heads * size, "key": groups * size, "value": groups * size}

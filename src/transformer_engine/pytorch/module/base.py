@@ -107,7 +107,7 @@ class TransformerEngineBaseModule(PlannedModule):
         features = positive("the number of input features", features)
         self.normalization = one_of("normalization", normalization, ("LayerNorm", "RMSNorm"))
         self.eps, self.zero_centered_gamma = eps, zero_centered_gamma
-        tags = dict(sequence_parallel=self.sequence_parallel)
+        tags: dict[str, Any] = dict(sequence_parallel=self.sequence_parallel)
         start = nn.init.zeros_ if zero_centered_gamma else nn.init.ones_
         self._add_parameter("layer_norm_weight", torch.empty(features, **where), start, **tags)
         if normalization == "LayerNorm":
@@ -203,9 +203,9 @@ class TransformerEngineBaseModule(PlannedModule):
     # Parameters
 
     def _initialize(self, name: str, parameter: Tensor) -> None:
-        tracked = self.get_rng_state_tracker is not None and parameter.dim() == 2
+        tracker = self.get_rng_state_tracker if parameter.dim() == 2 else None
         named = () if self.rng_tracker_name is None else (self.rng_tracker_name,)
-        with self.get_rng_state_tracker().fork(*named) if tracked else contextlib.nullcontext():
+        with tracker().fork(*named) if tracker else contextlib.nullcontext():
             super()._initialize(name, parameter)
 
     def _split_parameters(self) -> Iterable[list[Tensor]]:

@@ -48,7 +48,7 @@ class _Norm(PlannedOperation, NoExtraState):
         self.sequence_parallel = sequence_parallel
         device = resolve_device(device)
         data = torch.empty(self.normalized_shape, device=device, dtype=dtype)
-        tags = {} if sequence_parallel is None else {"sequence_parallel": sequence_parallel}
+        tags: Any = {} if sequence_parallel is None else {"sequence_parallel": sequence_parallel}
         self._add_parameter(
             "weight", data, nn.init.zeros_ if zero_centered_gamma else nn.init.ones_, **tags
         )

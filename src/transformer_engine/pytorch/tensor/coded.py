@@ -96,7 +96,7 @@ class CodedTensor(CodedStorage, QuantizedTensor):
         offset = matrix.storage_offset() + self.storage_offset()
         return matrix.as_strided(self.shape, self.stride(), offset)
 
-    def _values(self, dtype: torch.dtype) -> Tensor:
+    def _decoded(self, dtype: torch.dtype) -> Tensor:
         matrix = self._codes.decode(dtype)
         if self._is_whole():
             return aten._unsafe_view.default(matrix, self.shape)
@@ -104,7 +104,7 @@ class CodedTensor(CodedStorage, QuantizedTensor):
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         """The values, as a plain tensor. Gradients pass straight through."""
-        return straight_through(lambda x: x._values(dtype or x.dtype), self)
+        return straight_through(lambda x: x._decoded(dtype or x.dtype), self)
 
     def quantize_(self, tensor: Tensor, *, noop_flag: Tensor | None = None) -> Any:
         """Encode `tensor` into this one's memory, unless the tensor `noop_flag` is nonzero."""
@@ -113,7 +113,7 @@ class CodedTensor(CodedStorage, QuantizedTensor):
     def decode(self) -> Tensor:
         if self._is_whole():
             return self._codes.decode(self.dtype)
-        return self._values(self.dtype).reshape(matrix_shape(self.shape))
+        return self._decoded(self.dtype).reshape(matrix_shape(self.shape))
 
     def encoded_as(self, want: Want) -> Encoded | None:
         return self._codes.encoded_as(want, self.dtype) if self._is_whole() else None
@@ -191,7 +191,9 @@ class CodedTensor(CodedStorage, QuantizedTensor):
 
     @classmethod
     @torch._disable_dynamo
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func in stored_plans.PASSES:
             return stored_plans.call_flattened(func, args)
@@ -212,7 +214,7 @@ class CodedTensor(CodedStorage, QuantizedTensor):
             dtype, device = kwargs.get("dtype") or self.dtype, kwargs.get("device") or self.device
             if dtype == self.dtype and self._is_whole():
                 return self._showing(self._codes.map(lambda t: t.to(device, copy=True)))
-            return func(self._values(dtype if dtype.itemsize > 1 else self.dtype), **kwargs)
+            return func(self._decoded(dtype if dtype.itemsize > 1 else self.dtype), **kwargs)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _viewed(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -277,7 +279,7 @@ class CodedTensor(CodedStorage, QuantizedTensor):
 
     def _spelled_out(self) -> Tensor:
         assert self._exported is not None
-        values = self._values(self.dtype).contiguous()
+        values = self._decoded(self.dtype).contiguous()
         if not self._exported:
             self._exported.append(values)
         return self._exported[0].copy_(values)

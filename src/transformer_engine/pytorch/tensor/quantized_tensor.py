@@ -223,7 +223,9 @@ class QuantizedTensor(Stored):
         self.quantize_(whole[id(self)])
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func.overloadpacket in _SHAPE_ONLY:
             like = args[0]

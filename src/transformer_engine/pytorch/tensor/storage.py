@@ -142,7 +142,7 @@ class CodedStorage(QuantizedTensorStorage):
     _shape: Sequence[int]
     #: Each format gives these: its constructor's work, and a quantizer for a scheme.
     _assemble: ClassVar[Callable[..., tuple[Codes, Sequence[int]]]]
-    _quantizer_for: ClassVar[Callable[[Scheme, torch.device], Any]]
+    _quantizer_for: ClassVar[Any]  # a static method that takes a scheme and a device
 
     def __init__(self, *args: Any, fake_dtype: torch.dtype = torch.float32, **kwargs: Any) -> None:
         self._codes, self._shape = type(self)._assemble(*args, **kwargs)
