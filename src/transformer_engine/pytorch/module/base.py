@@ -348,7 +348,10 @@ class TransformerEngineBaseModule(PlannedModule):
             destination[prefix + name].exported()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # Read first, so that a bad state changes nothing. Other libraries' checkpoints have none.
-        key = f"{prefix}_extra_state"
-        state = extra_state.read(state_dict.get(key), key, self._site.gemms)
-        super()._load_from_state_dict({**state_dict, key: state}, prefix, *args)
+        # Read it after other hooks, which may rewrite it, and before anything changes.
+        def read(_: Any, states: dict[str, Any], *rest: Any) -> None:
+            key = f"{prefix}_extra_state"  # other libraries' checkpoints have none
+            states[key] = extra_state.read(states.get(key), key, self._site.gemms)
+
+        with self.register_load_state_dict_pre_hook(read):
+            super()._load_from_state_dict(dict(state_dict), prefix, *args)
