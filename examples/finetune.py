@@ -18,7 +18,7 @@ import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
 
 RECIPES = {
-    "bf16": None,
+    "none": None,
     "delayed": recipe.DelayedScaling(),
     "current": recipe.Float8CurrentScaling(),
     "block": recipe.Float8BlockScaling(),
@@ -41,7 +41,7 @@ def positive(text: str) -> int:
 
 
 def loss_on(model: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
-    with torch.autocast(DEVICE, torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
         return model(input_ids=batch, labels=batch, use_cache=False).loss
 
 

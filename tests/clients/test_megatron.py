@@ -1,5 +1,6 @@
-"""Unmodified Megatron-Core, through examples/megatron_gpt.py."""
+"""Unmodified Megatron-Core, through examples/megatron_gpt.py. It runs on the CPU too."""
 
+import contextlib
 import os
 import pathlib
 import runpy
@@ -11,20 +12,34 @@ import torch
 import torch.distributed as dist
 
 import transformer_engine.pytorch as te
+from support import DEVICE
+from support.cpu_for_cuda import cpu_for_cuda
+from support.ranks import run_ranks
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:::megatron", "ignore:::torch.distributed", "ignore:.*(Apex|fork|absl)"
+)
+
+
+@contextlib.contextmanager
+def _megatron(**sizes):
+    core = pytest.importorskip("megatron.core")
+    names = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples/megatron_gpt.py"))
+    # Megatron sets NVTE_* variables, and would compile a dozen small functions of its own.
+    with mock.patch.dict(os.environ), torch.compiler.set_stance("force_eager"), cpu_for_cuda():
+        core.parallel_state.initialize_model_parallel(**sizes)
+        yield types.SimpleNamespace(**names)
+        core.parallel_state.destroy_model_parallel()
 
 
 @pytest.fixture(scope="module")
 def example():
-    core = pytest.importorskip("megatron.core")
-    names = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples/megatron_gpt.py"))
-    # Megatron sets NVTE_* variables, and would compile a dozen small functions of its own.
-    with mock.patch.dict(os.environ), torch.compiler.set_stance("force_eager"):
-        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
-        core.parallel_state.initialize_model_parallel()
-        yield types.SimpleNamespace(**names)
-        core.parallel_state.destroy_model_parallel()
+    backend = "nccl" if DEVICE == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with _megatron() as names:
+            yield names
+    finally:
         dist.destroy_process_group()
 
 
@@ -75,3 +90,57 @@ def _fused_name(name, experts):
         if f".local_experts.{i}." in name:
             return name.replace(f".local_experts.{i}.", ".") + str(i)
     return name
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1),
+        dict(recompute_granularity="selective", recompute_modules=["core_attn", "moe_act", "moe"]),
+        dict(apply_rope_fusion=True, moe_router_fusion=True),
+        dict(cross_entropy_loss_fusion=True, cross_entropy_fusion_impl="te"),
+        dict(fp8_param=True),
+        dict(moe_router_padding_for_quantization=True),
+    ],
+    ids=lambda settings: "+".join(settings),
+)
+def test_options_leave_the_losses_as_they_are(example, settings):
+    trainers = example.Trainer("tensorwise", 4, **settings), example.Trainer("tensorwise", 4)
+    actual, expected = ([trainer.step(step) for step in range(3)] for trainer in trainers)
+    assert actual == pytest.approx(expected, rel=0.01)
+
+
+LAYOUTS = {
+    "tensor": dict(tensor_model_parallel_size=2),
+    "expert": dict(
+        tensor_model_parallel_size=2, expert_model_parallel_size=2, expert_tensor_parallel_size=1
+    ),
+    "context": dict(context_parallel_size=2),
+}
+
+
+def _losses_from(example, folder, layout):
+    # Megatron shares out experts' delayed scales in an order that survives only the same layout.
+    trainer = example.Trainer("tensorwise" if layout == "expert" else "delayed", 4)
+    trainer.load_model(folder)
+    return [trainer.step(step) for step in range(3, 6)]
+
+
+def _losses_in_each_layout(folder):
+    losses = {}
+    for name, sizes in LAYOUTS.items():
+        with _megatron(**sizes) as example:
+            losses[name] = _losses_from(example, folder, name)
+    return losses
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the ranks run on the CPU")
+def test_two_ranks_carry_on_from_one_in_each_layout(example, tmp_path):
+    trainer = example.Trainer("delayed", 4)
+    for step in range(3):
+        trainer.step(step)
+    trainer.save(str(tmp_path))
+    actual = run_ranks(2, _losses_in_each_layout, str(tmp_path), timeout=240)[0]
+    for name in LAYOUTS:
+        expected = _losses_from(example, str(tmp_path), name)
+        assert actual[name] == pytest.approx(expected, rel=0.01), name
