@@ -1,6 +1,7 @@
 """Tensor and sequence parallelism on gloo ranks, against one process."""
 
 import contextlib
+import functools
 import itertools
 from unittest import mock
 
@@ -12,7 +13,8 @@ import transformer_engine.pytorch as te
 from support import relative_error
 from support.ranks import run_ranks
 from transformer_engine.common import recipe
-from transformer_engine.engine import collectives
+from transformer_engine.engine import collectives, linear
+from transformer_engine.engine import parallel as parallel_linear
 
 #: Each recipe, and how far two encodings of one tensor under it may take a layer's results apart.
 RECIPES = {
@@ -92,6 +94,32 @@ def _layer(**options):
     return te.TransformerLayer(32, 64, 4, hidden_dropout=0, attention_dropout=0, **options)
 
 
+def _ops_mlp(tp_group=None, sequence_parallel=False, last=te.ops.BasicLinear):
+    column, row = (
+        dict(tensor_parallel_mode=tp_group and mode, sequence_parallel=sequence_parallel)
+        for mode in ("column", "row")
+    )
+    return te.ops.Sequential(te.ops.Linear(32, 64, **column), te.ops.GELU(), last(64, 32, **row))
+
+
+def _ops_composites(**options):
+    return _ops_mlp(**options, last=functools.partial(te.ops.Linear, bias=False))
+
+
+class _Experts(te.GroupedLinear):
+    """With the sums over ranks that a token dispatcher makes."""
+
+    def __init__(self, **options):
+        super().__init__(3, 40, 48, bias=False, **options)
+
+    def forward(self, x):
+        if self.parallel_mode == "column":
+            x = x.clone()
+            x.register_hook(lambda grad: collectives.all_reduce(grad, self.tp_group))
+        y = super().forward(x, [25, 0, 35])
+        return collectives.all_reduce(y, self.tp_group) if self.parallel_mode == "row" else y
+
+
 def _every_module(name):
     for sequence in (False, True):
         outer = 0 if sequence else None
@@ -101,6 +129,10 @@ def _every_module(name):
             (_norm_linear, dict(parallel_mode="column"), (40, 48), (outer, -1)),
             (_mlp, dict(set_parallel_mode=True), (32, 32), (outer, outer)),
             (_layer, dict(set_parallel_mode=True), (32, 32), (outer, outer)),
+            (_ops_mlp, {}, (32, 32), (outer, outer)),
+            (_ops_composites, {}, (32, 32), (outer, outer)),
+            (_Experts, dict(parallel_mode="column"), (40, 48), (None, -1)),
+            (_Experts, dict(parallel_mode="row"), (40, 48), (-1, None)),
         ):
             pair = _pair(build, sequence, **parallel)
             errors = _errors(*pair, (20, 3, features[0]), features[1], dims, name)
@@ -108,11 +140,47 @@ def _every_module(name):
             assert max(errors.values()) < limit, (build.__name__, parallel, sequence, errors)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "name"), [*((2, name) for name in RECIPES), (4, "none"), (4, "delayed")]
-)
-def test_every_module_matches_one_process(ranks, name):
-    run_ranks(ranks, _every_module, name)
+def _every_recipe():
+    for name in RECIPES:
+        _every_module(name)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_every_module_matches_one_process(ranks):
+    run_ranks(ranks, _every_recipe, timeout=240)
+
+
+def _backward_events(sequence):
+    layer = _linear(tp_group=dist.group.WORLD, parallel_mode="column", sequence_parallel=sequence)
+    y, events = layer(torch.randn(8, 40, requires_grad=True)), []
+
+    def watched(owner, name):
+        def call(*args):
+            result = original(*args)
+            is_pending = name.startswith("start") and result[1] is not None
+            events.append(name + " async" * is_pending)
+            return result
+
+        original = getattr(owner, name)
+        return mock.patch.object(owner, name, call)
+
+    with contextlib.ExitStack() as stack:
+        for name in ("start_gather", "start_scatter", "start_sum", "wait"):
+            stack.enter_context(watched(collectives, name))
+        for owner in (linear, parallel_linear):
+            stack.enter_context(watched(owner, "gemm"))
+        y.sum().backward()
+    return events
+
+
+def _overlaps():
+    assert _backward_events(False) == ["gemm", "start_sum async", "gemm", "wait"]
+    gathered = ["start_gather async", "gemm", "start_scatter async", "wait", "gemm", "wait"]
+    assert _backward_events(True) == gathered
+
+
+def test_backward_collectives_overlap_the_gemms():
+    run_ranks(2, _overlaps)
 
 
 @contextlib.contextmanager
@@ -223,6 +291,12 @@ def _bad_input():
     world = dist.group.WORLD
     with pytest.raises(ValueError, match=r"out_features \(7\).*tp_size \(2\)"):
         te.Linear(8, 7, tp_group=world, parallel_mode="column")
+    with pytest.raises(ValueError, match=r"in_features \(7\).*ranks \(2\)"):
+        te.ops.Linear(7, 8, tensor_parallel_mode="row")
+    with pytest.raises(ValueError, match="bias=False or return_bias=True"):
+        te.GroupedLinear(2, 8, 8, tp_group=world, parallel_mode="row")
+    with pytest.raises(ValueError, match=r"parallel_mode.*'rows'"):
+        te.Linear(8, 8, tp_group=world, parallel_mode="rows")
     layer = te.Linear(8, 8, tp_size=2, parallel_mode="row", sequence_parallel=True)
     with pytest.raises(RuntimeError, match="set_tensor_parallel_group"):
         layer(torch.ones(4, 4))

@@ -18,6 +18,8 @@ class GroupedLinear(TransformerEngineBaseModule):
     """One `Linear` for each of `num_gemms` experts, in a fixed number of kernel launches.
 
     The parameters are `weight0`, `bias0`, `weight1` and so on. The arguments are `Linear`'s.
+    `parallel_mode` shards the weights but sends nothing: the code that dispatches tokens to the
+    experts sums the output ("row") or the input's gradient ("column") over the ranks.
     """
 
     def __init__(
@@ -53,8 +55,11 @@ class GroupedLinear(TransformerEngineBaseModule):
         )  # fmt: skip
         self.num_gemms = num_gemms
         self.parallel_mode = one_of("parallel_mode", parallel_mode, (None, "column", "row"))
-        if parallel_mode is not None and self.tp_size > 1:
-            raise NotImplementedError("tp_size > 1 is not supported yet")
+        if parallel_mode == "row" and self.tp_size > 1 and bias and not return_bias:
+            raise ValueError(
+                "with parallel_mode='row', every rank would add the bias before the sum over "
+                "ranks: set bias=False or return_bias=True"
+            )
         self.in_features = self._shard("in_features", in_features, parallel_mode == "row")
         self.out_features = self._shard("out_features", out_features, parallel_mode == "column")
         self._features = self.in_features

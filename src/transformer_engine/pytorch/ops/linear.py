@@ -130,12 +130,16 @@ class Bias(FusibleOperation, NoExtraState):
         self.bias = nn.Parameter(
             torch.zeros(self.local_size, device=resolve_device(device), dtype=resolve_dtype(dtype))
         )
+        split = dict(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
+        self._tags = split if tensor_parallel else {}
+        vars(self.bias).update(self._tags)
 
     def reset_parameters(self) -> None:
         """Zero the bias. On the meta device, it first moves to the default device."""
         if self.bias.is_meta:
             data = torch.empty_like(self.bias, device=default_device())
             self.bias = nn.Parameter(data, self.bias.requires_grad)
+        vars(self.bias).update(self._tags)
         nn.init.zeros_(self.bias)
 
     def _bias_for(self, x: Tensor) -> Tensor:
@@ -189,7 +193,7 @@ class Linear(Composite):
             ranks = dist.get_world_size(group)
             in_features = divide("in_features", in_features, "the number of ranks", ranks)
         where: dict[str, Any] = dict(device=device, dtype=dtype, tensor_parallel_group=group)
-        ops: list[FusibleOperation] = [
+        ops: list[Any] = [
             BasicLinear(
                 in_features,
                 out_features,
@@ -200,6 +204,8 @@ class Linear(Composite):
                 **where,
             )
         ]
+        if mode == "row":  # its GEMM is a local one, which does not know that it is a shard
+            ops[0]._starts["weight"].tags["partition_dim"] = ops[0].weight.partition_dim = 1
         if bias:
             ops.append(Bias(out_features, tensor_parallel=mode == "column", **where))
         if mode == "row":
