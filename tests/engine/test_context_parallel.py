@@ -1,14 +1,22 @@
 """Attention over several ranks gives one process's outputs and gradients."""
 
+import copy
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
 
+import transformer_engine.pytorch as te
 from support import relative_error
 from support.attention import offsets
+from support.modules import ERROR, flat, step
 from support.ranks import run_ranks
+from support.reference import randomized
+from support.steps import RECIPES
 from transformer_engine.pytorch.attention import DotProductAttention
 
+COMM_TYPES = "p2p", "all_gather", "a2a"
 #: The module's options, and the call's.
 CASES = [
     (dict(), dict()),
@@ -80,10 +88,31 @@ def _all_cases(comm_type):
         _compare(comm_type, options, call)
 
 
-@pytest.mark.parametrize("comm_type", ["p2p", "all_gather", "a2a"])
+@pytest.mark.parametrize("comm_type", COMM_TYPES)
 @pytest.mark.parametrize("size", [2, 4])
 def test_agrees_with_one_process(size, comm_type):
     run_ranks(size, _all_cases, comm_type)
+
+
+def _layers():
+    """A layer with RoPE. Each rank's scales are its own, so FP8's errors are independent."""
+    whole, share = randomized(te.TransformerLayer(32, 64, 4, None, 1e-5, 0, 0)), _share([32])
+    x, dy = torch.randn(2, 32, 2, 32)
+    angles = te.RotaryPositionEmbedding(8)(32)
+    for name, comm_type in zip([None] * 3 + [*RECIPES], itertools.cycle(COMM_TYPES)):
+        one, part = copy.deepcopy(whole), copy.deepcopy(whole)
+        part.set_context_parallel_group(dist.group.WORLD, None, None, comm_type)
+        for _ in range(1 + (name == "delayed")):
+            y, dx, grads = flat(step(one, name, x, dy, rotary_pos_emb=angles))
+            actual = flat(step(part, name, x[share], dy[share], rotary_pos_emb=angles))
+        dist.all_reduce(actual[2])
+        error = max(map(relative_error, actual, (y[share], dx[share], grads)))
+        assert error < (ERROR[name] if name else 1e-5), (name, comm_type, error)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_layer_with_rope_under_every_recipe(size):
+    run_ranks(size, _layers)
 
 
 def _dropout(comm_type):
@@ -100,7 +129,7 @@ def _dropout(comm_type):
     return ((out * grad).sum() - (v * v.grad).sum()).item()
 
 
-@pytest.mark.parametrize("comm_type", ["p2p", "all_gather", "a2a"])
+@pytest.mark.parametrize("comm_type", COMM_TYPES)
 def test_dropout(comm_type):
     assert abs(sum(run_ranks(2, _dropout, comm_type))) < 1e-10
 
@@ -113,6 +142,8 @@ def _refusals():
         attention(*[x[:, 0]] * 3, None, "thd", offsets([3, 5]), attn_mask_type="padding")
     with pytest.raises(NotImplementedError, match="core_attention_bias"):
         attention(x, x, x, core_attention_bias_type="post_scale_bias", core_attention_bias=x)
+    with pytest.raises(ValueError, match=r"cp_comm_type.*'ring'"):
+        attention.set_context_parallel_group(dist.group.WORLD, None, None, "ring")
     attention.set_context_parallel_group(dist.group.WORLD, None, None, "a2a")
     with pytest.raises(ValueError, match="3 key heads among 2 ranks"):
         attention(x, x, x)
