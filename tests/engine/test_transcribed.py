@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from torch import Tensor
 
 import transformer_engine.pytorch as te
 from support import DEVICE
@@ -24,9 +25,10 @@ def both_ways(monkeypatch):
         results = []
         for repeats in (NEVER, 1):
             monkeypatch.setattr(transcribed, "REPEATS", repeats)
-            monkeypatch.setattr(transcribed, "_transcripts", {})
+            monkeypatch.setattr(transcribed, "_known", {})
             results.append(run())
-        assert transcribed._transcripts and all(transcribed._transcripts.values())
+        known = transcribed._known.values()
+        assert known and all(0 < each.tries == len(each.transcripts) for each in known)
         assert_same(*results)
 
     return compare
@@ -41,7 +43,7 @@ CASES = [("layer", None), ("layer", "delayed"), ("mlp", "current"), ("mlp", "blo
 
 @pytest.mark.parametrize(("kind", "recipe"), [*CASES, ("linear", "mxfp8"), ("linear", "nvfp4")])
 def test_training(both_ways, kind, recipe):
-    both_ways(lambda: train(build(kind), recipe, [data(i, scale=1 + i) for i in range(3)]))
+    both_ways(lambda: train(build(kind), recipe, [data(i, scale=1 + i) for i in range(4)]))
 
 
 @pytest.mark.gpu
@@ -49,8 +51,8 @@ def test_training(both_ways, kind, recipe):
 def test_training_through_cublas_and_the_fused_epilogues(both_ways, recipe):
     def run():
         torch.manual_seed(0)
-        model = te.LayerNormMLP(1024, 2048, activation="swiglu", params_dtype=torch.bfloat16)
-        return train(model, recipe, [data(i, (2, 1000, 1024)) for i in range(3)])
+        model = te.LayerNormMLP(2048, 4096, activation="swiglu", params_dtype=torch.bfloat16)
+        return train(model, recipe, [data(i, (1000, 8, 2048)) for i in range(4)])
 
     both_ways(run)
 
@@ -58,7 +60,7 @@ def test_training_through_cublas_and_the_fused_epilogues(both_ways, recipe):
 def test_modules_share_a_transcript_but_not_their_scales(both_ways):
     def run():
         model = torch.nn.Sequential(build("linear"), build("linear"), build("linear"))
-        return train(model, "delayed", [data(i) for i in range(2)])
+        return train(model, "delayed", [data(i) for i in range(3)])
 
     both_ways(run)
 
@@ -70,7 +72,7 @@ def test_strides_and_alignment_may_change(both_ways):
     def strided(t):
         return t.transpose(0, 2).contiguous().transpose(0, 2)
 
-    forms = [torch.clone, shifted, strided] * 2
+    forms = [torch.clone, shifted, strided] * 3
     batches = [[form(t) for t in data(i)] for i, form in enumerate(forms)]
     both_ways(lambda: train(build("layernorm_linear"), "delayed", batches))
 
@@ -82,6 +84,30 @@ def test_the_parts_of_a_weight_may_move_apart(both_ways, recipe):
         results = train(model, recipe, [data(0), data(1)])
         model.b_weight.data = 2 * model.b_weight.data
         return results + train(model, recipe, [data(2)])
+
+    both_ways(run)
+
+
+def test_a_graph_may_be_differentiated_twice(both_ways):
+    def run():
+        model, results = build("mlp"), []
+        for i in range(3):
+            x, dy = data(i)
+            with under("current"):
+                y = model(x.requires_grad_())
+            results += [torch.autograd.grad(y, x, k * dy, retain_graph=True) for k in (1, 2)]
+        return results
+
+    both_ways(run)
+
+
+def test_a_saved_tensor_hook_sees_the_same_tensors(both_ways):
+    def run():
+        model, seen = build("mlp"), []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: seen.append(t.shape) or t, Tensor.clone
+        ):
+            return train(model, "delayed", [data(i) for i in range(3)]), [list(s) for s in seen]
 
     both_ways(run)
 
@@ -108,16 +134,16 @@ def test_an_input_changed_in_place_is_still_noticed(monkeypatch):
 
 def test_a_transcript_keeps_no_tensor():
     x = torch.ones(4, device=DEVICE)
-    result, written = transcript.transcribe(lambda inputs: [inputs[0] * 2], [x])
+    result, _, written = transcript.transcribe(lambda inputs: ([inputs[0] * 2], ()), [x], True)
     alive = [weakref.ref(x), weakref.ref(result[0])]
     del x, result
     assert [ref() for ref in alive] == [None, None]
-    assert written([torch.full((4,), 3.0, device=DEVICE)])[0].tolist() == [6.0] * 4
+    assert written([torch.full((4,), 3.0, device=DEVICE)])[0][0].tolist() == [6.0] * 4
 
 
 def test_one_tensor_passed_twice_must_be_so_again():
     x, y = torch.ones(2, 4, device=DEVICE)
-    _, written = transcript.transcribe(lambda inputs: [inputs[0] + inputs[1]], [x, x])
+    *_, written = transcript.transcribe(lambda inputs: (inputs[0] + inputs[1], ()), [x, x], True)
     inputs = [x, y]
     assert written(inputs) is None and len(inputs) == 2
     assert written([y, y])[0].tolist() == [2.0] * 4
@@ -128,5 +154,5 @@ def test_one_tensor_passed_twice_must_be_so_again():
 )
 def test_what_could_change_unseen_is_not_transcribed(function):
     x, other = torch.ones(4, device=DEVICE), torch.ones(4, device=DEVICE)
-    result, written = transcript.transcribe(lambda inputs: [function(inputs[0], other)], [x])
+    result, _, written = transcript.transcribe(lambda t: ([function(t[0], other)], ()), [x], True)
     assert written is None and result[0].tolist() == [2.0] * 4

@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from transformer_engine.engine import transcribed
 from transformer_engine.kernels import backend
 
 #: Few processors, so that persistent kernels loop at small sizes.
@@ -49,11 +50,20 @@ def _mend_interpreter():
     interpreter.InterpreterBuilder.create_dot = dot
 
 
+def _no_transcripts():
+    """Those of one path must not serve another."""
+    return mock.patch.object(transcribed, "_known", {})
+
+
 @contextlib.contextmanager
 def interpreted():
     """Run the Triton kernels on CPU tensors. Needs TRITON_INTERPRET=1 before Triton's import."""
     _mend_interpreter()
-    with mock.patch.object(backend, "simulated", CHIPS[90]), np.errstate(all="ignore"):
+    with (
+        mock.patch.object(backend, "simulated", CHIPS[90]),
+        np.errstate(all="ignore"),
+        _no_transcripts(),
+    ):
         yield
 
 
@@ -75,6 +85,7 @@ def compiled_only(arch):
     with (
         mock.patch.object(backend, "simulated", CHIPS[arch]),
         mock.patch.object(Kernel, "interpret", build),
+        _no_transcripts(),
     ):
         yield built
 
@@ -86,5 +97,6 @@ def reference():
     with (
         mock.patch.object(backend, "simulated", None),
         mock.patch.object(backend, "_describe", lambda index: too_old),
+        _no_transcripts(),
     ):
         yield

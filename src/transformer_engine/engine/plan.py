@@ -30,12 +30,15 @@ def chained(names: Sequence[str]) -> str:
     return "\n".join(names)
 
 
+def stages_of(name: str) -> tuple[Stage, ...]:
+    return tuple(stage for part in name.split("\n") for stage in _BLUEPRINTS[part])
+
+
 def plan_for(name: str, policy: str, needs: tuple[bool, ...]) -> "Plan":
     """`needs` says whether the input, and each tensor after it, needs a gradient."""
     plan = _PLANS.get((name, policy, needs))
     if plan is None:
-        stages = tuple(stage for part in name.split("\n") for stage in _BLUEPRINTS[part])
-        plan = _PLANS[name, policy, needs] = Plan(stages, policy, needs)
+        plan = _PLANS[name, policy, needs] = Plan(stages_of(name), policy, needs)
     return plan
 
 

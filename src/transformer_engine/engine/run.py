@@ -9,7 +9,7 @@ from torch import Tensor
 from . import compiled, recompute, transcribed
 from .context import current
 from .plan import plan_for
-from .site import Site, begin
+from .site import Call, Site, begin
 
 _apply = super(torch.autograd.Function, transcribed.Run).apply  # skips functorch's preamble
 
@@ -26,9 +26,14 @@ def run(
     if torch.compiler.is_dynamo_compiling():
         return compiled.run(name, current.policy, x, site.handle, tensors, first, sizes)
     start = recompute.start if recompute.is_possible() else begin
-    call = start(site, current.region, x, first, sizes)
+    return execute(name, start(site, current.region, x, first, sizes), x, tensors)
+
+
+def execute(name: str, call: Call, x: Tensor, tensors: list[Any]) -> Sequence[Tensor]:
+    """Run a call that has begun, eagerly."""
     if torch.is_grad_enabled():
         return _apply(name, call, x, *tensors)
     # Weights that are cached now must also serve the backward pass of the repeat.
-    needs = (call.repeats and first is not None,) + (False,) * len(tensors)
-    return transcribed.forward(plan_for(name, call.region.policy, needs), call, x, tensors)[0]
+    needs = (call.repeats and call.first is not None,) + (False,) * len(tensors)
+    plan = plan_for(name, call.region.policy, needs)
+    return transcribed.forward(plan, call, [x, *tensors])[0][0]

@@ -41,6 +41,24 @@ class Slots(dict[int, Slot]):
         return Slots(self.each, *self.tensors)
 
 
+class JoinedSlots(dict[int, Slot]):
+    """The slots of several modules, one module's after another's."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self.parts = parts
+        self.tensors = [tensor for part in parts for tensor in part.tensors]
+
+    def __missing__(self, index: int) -> Slot:
+        for part in self.parts:
+            if not part.tensors or index < len(part.tensors[0]):
+                break
+            index -= len(part.tensors[0])
+        return part[index]
+
+    def fresh(self) -> "JoinedSlots":
+        return JoinedSlots([part.fresh() for part in self.parts])
+
+
 class ScaleState:
     """One module's scales in one direction. Its tensors are only ever changed in place."""
 

@@ -1,4 +1,4 @@
-"""Runs a plan eagerly: stage by stage, or from its transcript once its shapes keep coming back."""
+"""Runs a plan eagerly: stage by stage, or from a transcript once its shapes keep coming back."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,78 +8,90 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels import backend, transcript
+from ..kernels.pools import Layout
 from .plan import Plan, backward_pass, forward_pass, plan_for, saved_tensors
 from .site import Call
 
-REPEATS = 3  # a pass is transcribed when its shapes come this often
-_CAPACITY = 1024
+REPEATS = 3  # a forward pass is transcribed when its input's shape comes this often
+_SHAPES, _FORMS = 1024, 8  # the most that are remembered, and the most transcripts for each
 _ORDINARY = {Tensor, nn.Parameter, type(None)}
+_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_modes = torch._C._len_torch_dispatch_stack
 
-_seen: dict[Any, int] = {}
-_transcripts: dict[Any, transcript.Transcript | None] = {}
+
+class _Known:
+    """The transcripts of one pass at one shape. They differ in strides, dtypes and the like."""
+
+    def __init__(self, patience: int) -> None:
+        self.transcripts: list[transcript.Transcript] = []
+        self.patience, self.misses, self.tries = patience, 0, 0
+
+    def run(
+        self, work: Callable[..., Any], call: Call, slots: str, inputs: list[Any], stows: bool
+    ) -> tuple[Any, Sequence[Any], Layout | None]:
+        """`work(inputs)`, which reads the scales in the call's attribute `slots`."""
+        count, given = len(inputs), getattr(call, slots)
+        inputs += given.tensors
+        for each in self.transcripts:
+            if done := each(inputs):
+                return done
+        self.misses += 1
+
+        def with_scales(inputs: list[Any]) -> Any:
+            del inputs[count:]
+            return work(inputs)
+
+        if self.misses < self.patience or self.tries == _FORMS or not _suit(inputs):
+            return *with_scales(inputs), None
+        self.misses, self.tries = 0, self.tries + 1
+        setattr(call, slots, given.fresh())  # so that the writer sees each slot being cut
+        try:
+            result, kept, written = transcript.transcribe(with_scales, inputs, stows)
+        finally:
+            setattr(call, slots, given)
+        if written is None:
+            self.tries = _FORMS
+        else:
+            self.transcripts.append(written)
+        return result, kept, None
 
 
-def _remember(known: dict[Any, Any], key: Any, value: Any) -> None:
-    if len(known) >= _CAPACITY:
-        known.clear()
-    known[key] = value
+_known: dict[Any, _Known] = {}
+
+
+def _suit(inputs: list[Any]) -> bool:
+    first = inputs[0]
+    return (
+        _ORDINARY.issuperset(map(type, inputs))
+        and first.numel() > 0
+        and backend.chip_of(first) is not None
+        and (first.is_cpu or first.get_device() == torch.cuda.current_device())
+    )
 
 
 def _forward(plan: Plan, call: Call, inputs: list[Any]) -> Any:
-    return forward_pass(plan, call, inputs[0], inputs[1:])
+    outputs, saved, counts = forward_pass(plan, call, inputs[0], inputs[1:])
+    return (outputs, counts), saved
 
 
-def _on_slots(work: Callable[..., Any], name: str, call: Call, inputs: list[Any]) -> Any:
-    """Do `work` with slots that are cut from the last inputs, where the writer sees it."""
-    slots = getattr(call, name)
-    setattr(call, name, slots.fresh())
-    del inputs[len(inputs) - len(slots.tensors) :]
-    try:
-        return work(inputs)
-    finally:
-        setattr(call, name, slots)
-
-
-def _run(
-    work: Callable[..., Any], slots: str, plan: Plan, call: Call, inputs: list[Any], *more: Any
+def _backward(
+    plan: Plan, call: Call, counts: Sequence[int], layout: Layout, grads: int, inputs: list[Any]
 ) -> Any:
-    """`work(plan, call, *more, inputs)`, which reads the scales in the call's attribute `slots`."""
-    first = inputs[0]
-    index = first.get_device()
-    if not (
-        plan.is_pure
-        and call.first is None
-        and (backend.simulated if index < 0 else index == torch._C._cuda_getDevice())
-        and not torch._C._len_torch_dispatch_stack()
-        and _ORDINARY.issuperset(map(type, inputs))
-        and first.numel()
-        and not first.is_meta
-    ):
-        return work(plan, call, *more, inputs)
-    count = len(inputs)
-    inputs += getattr(call, slots).tensors
-    chip = backend.chip_of(first)
-    del first
-    key = (work, plan, index, chip, call.shape, call.dtype, *transcript.describe(inputs))
-    known: Any = _transcripts.get(key, False)
-    if known and (result := known(inputs)) is not None:
-        return result
-    if known is False and (seen := _seen.pop(key, 0) + 1) < REPEATS:
-        _remember(_seen, key, seen)
-    elif known is False:
-        whole = functools.partial(
-            _on_slots, functools.partial(work, plan, call, *more), slots, call
-        )
-        result, written = transcript.transcribe(whole, inputs)
-        _remember(_transcripts, key, written)
-        return result
-    del inputs[count:]
-    return work(plan, call, *more, inputs)
+    inputs[grads:] = layout.unpack(inputs[grads:])
+    return backward_pass(plan, call, counts, inputs), ()
 
 
-def forward(plan: Plan, call: Call, x: Tensor, tensors: Sequence[Any]) -> Any:
-    """As `forward_pass`."""
-    return _run(_forward, "forward_slots", plan, call, [x, *tensors])
+def forward(plan: Plan, call: Call, inputs: list[Any]) -> tuple[Any, Sequence[Any], Layout | None]:
+    """The outputs and how many tensors each stage saves; those tensors; and their layout."""
+    if not plan.is_pure or call.first is not None or _modes():
+        return *_forward(plan, call, inputs), None
+    stows = _hooks(True) is None  # a hook must see each saved tensor
+    known = _known.get(key := (plan, call.shape, stows))
+    if known is None:
+        if len(_known) >= _SHAPES:
+            _known.clear()
+        known = _known[key] = _Known(REPEATS)
+    return known.run(functools.partial(_forward, plan, call), call, "forward_slots", inputs, stows)
 
 
 class Run(torch.autograd.Function):
@@ -88,15 +100,22 @@ class Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, name: str, call: Call, *inputs: Any) -> tuple[Tensor, ...]:
         plan = plan_for(name, call.region.policy, ctx.needs_input_grad[2:])
-        outputs, saved, counts = _run(_forward, "forward_slots", plan, call, list(inputs))
+        (outputs, counts), saved, layout = forward(plan, call, list(inputs))
         ctx.save_for_backward(*saved)
-        ctx.run = plan, call, counts
+        ctx.run = plan, call, counts, layout
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        plan, call, counts = ctx.run
+        plan, call, counts, layout = ctx.run
         inputs = [*grads, *saved_tensors(ctx)]
+        if layout is None:
+            return backward_pass(plan, call, counts, inputs)
         if call.ledger is not None:
             call.ledger.flush_after_backward()
-        return _run(backward_pass, "backward_slots", plan, call, inputs, counts)
+        work = functools.partial(_backward, plan, call, counts, layout, len(grads))
+        if _modes():
+            return work(inputs)[0]
+        if layout.sequels is None:
+            layout.sequels = _Known(1)
+        return layout.sequels.run(work, call, "backward_slots", inputs, False)[0]

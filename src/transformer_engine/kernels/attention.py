@@ -25,7 +25,7 @@ def _terms(tensors: Sequence[Tensor | None], settings: Sequence[Any]) -> tuple[E
 def _library(
     q: Tensor, k: Tensor, v: Tensor, extras: Extras, rule: Rule
 ) -> tuple[choice.Library, bool] | None:
-    """A library's dropout does not follow from our seed, and flash is no faster than Triton."""
+    """A library's dropout does not follow from our seed, and `sdpa.backward` has no flash."""
     found = None if rule.dropout else choice.library(q, k, v, extras, rule)
     return None if found is None or found[0] == "flash" else found
 

@@ -19,6 +19,8 @@ _HALF = (torch.float16, torch.bfloat16)
 _WIDEST_TRITON_HEAD = 256
 #: PyTorch admits every head up to 256 on Hopper, without asking if cuDNN has a backward plan.
 _WIDE_CUDNN_HEADS = (192, 128), (256, 256)
+_MOST_RAGGED = 16
+_ragged: set[tuple[int, int]] = set()  # the lengths that cuDNN has, of those that 128 leaves over
 
 
 class _Allowed(NamedTuple):
@@ -42,6 +44,11 @@ def _allowed() -> _Allowed:
     return _read_environment()
 
 
+def settings() -> tuple[_Allowed, bool]:
+    """What the choice depends on besides a call's arguments."""
+    return _allowed(), torch.are_deterministic_algorithms_enabled()
+
+
 def library(
     q: Tensor, k: Tensor, v: Tensor, extras: Extras, rule: Rule
 ) -> tuple[Library, bool] | None:
@@ -53,7 +60,7 @@ def library(
         return None
     return _library(
         (q.shape, k.shape, v.shape), (q.stride(), k.stride(), v.stride()), q.dtype, q.device,
-        rule, backend.chip_of(q), _allowed(), torch.are_deterministic_algorithms_enabled(),
+        rule, backend.chip_of(q), *settings(),
     )  # fmt: skip
 
 
@@ -94,11 +101,23 @@ def _library(
         asked = torch.backends.cuda.SDPAParams(q, k, v, None, rule.dropout, causal, True)
         head = shapes[0][3], shapes[2][3]
         usual = queries > 1 and (max(head) <= 128 or head in _WIDE_CUDNN_HEADS)
-        if allowed.cudnn and usual and torch.backends.cuda.can_use_cudnn_attention(asked):
+        can = allowed.cudnn and usual and torch.backends.cuda.can_use_cudnn_attention(asked)
+        if can and _has_room_for(queries, keys):
             return "cudnn", causal
-        if allowed.flash and torch.backends.cuda.can_use_flash_attention(asked):
+        # Otherwise flash is no faster than our kernels.
+        wins = rule.dropout or queries == 1
+        if allowed.flash and wins and torch.backends.cuda.can_use_flash_attention(asked):
             return "flash", causal
     return None
+
+
+def _has_room_for(queries: int, keys: int) -> bool:
+    """cuDNN builds and keeps a plan for each shape, so lengths that keep changing stay away."""
+    if queries % 128 == keys % 128 == 0:
+        return True
+    if len(_ragged) < _MOST_RAGGED:
+        _ragged.add((queries, keys))
+    return (queries, keys) in _ragged
 
 
 def triton_chip(q: Tensor, v: Tensor) -> backend.Chip | None:

@@ -7,7 +7,10 @@ from . import gpu
 from .activation import Activation
 from .cast import Prologue, cast, per_tensor
 from .formats import Encoded, Slot, Want
-from .gemm import Product, gemm, hopper_for
+from .gemm import Product, gemm, hopper_for, is_short
+
+#: From this depth on, a tile's multiplications last long enough to hide a gated gradient.
+GATED_DEPTH = 4096
 
 
 def gemm_activation(
@@ -33,7 +36,9 @@ def gemm_activation_gradient(
 ) -> Encoded:
     """Encode the gradient of an activation at `z`. The product is that of its output."""
     chip = hopper_for(product)
-    if chip is None or want.scheme.scaling != "given" or not (want.row and z.is_contiguous()):
+    fits = want.scheme.scaling == "given" and want.row and z.is_contiguous()
+    shallow = activation.gated and product.a.data.shape[1] < GATED_DEPTH
+    if chip is None or not fits or (shallow and not is_short(product, chip)):
         return cast(z, want, slot, Prologue("gradient", None, activation, gemm(product)))
     out = per_tensor(want, z.shape[0], z.shape[1], z)
     gpu.hopper.gemm(product, chip, None, z, "gradient", activation, out, slot)

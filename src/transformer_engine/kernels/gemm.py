@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from . import gpu
-from .backend import Chip, fp8_chip_of
+from .backend import Chip, ceil_div, chip_of, fp8_chip_of
 from .cast import decode
 from .formats import E5M2, HIGH_PRECISION, MICROSCALED, PER_TENSOR, Operand
 
-#: Below this many multiplications the host's time decides, and a Triton launch takes less of it.
-SMALL = 2**30
+#: A product of this many steps ends in about the host time that a call to cuBLAS takes, which is
+#: several times that of our launches. In a step, each processor takes a 128x256 tile 128 bytes on.
+SHORT = 100
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -29,6 +30,10 @@ def gemm(product: Product, addend: Tensor | None = None, out: Tensor | None = No
     """The product plus `addend`. It is rounded first, unless `addend` is `out` itself."""
     a, b, dtype, _, bias = product
     if a.scale is None and b.scale is None:
+        chip = chip_of(a.data)
+        plain = a.data.dtype == dtype and dtype in _HALVES and len(a.data) >= 128
+        if chip and plain and a.data.shape[1] and is_short(product, chip):
+            return gpu.gemm.gemm(product, addend, out, chip)
         return _high_precision(a.data, b.data, dtype, bias, addend, out)
     chip = fp8_chip_of(a.data)
     if chip and a.data.shape[1]:
@@ -36,9 +41,15 @@ def gemm(product: Product, addend: Tensor | None = None, out: Tensor | None = No
             return _emulated(product, addend, out, chip)
         if addend is not None and (y := _with_epilogue(product, addend, out)) is not None:
             return y
-        if not _suits_cublas(product, out, chip):
-            return gpu.gemm.gemm(product, addend, out, chip)
-        return _cublas(product, addend, out)
+        if not is_short(product, chip) and _suits_cublas(product, out, chip):
+            return _cublas(product, addend, out)
+        rows, cols = len(a.data), len(b.data)
+        fills = addend is None and not gpu.gemm.is_small(rows, cols, chip)
+        if fills and (out is None or out.is_contiguous()) and hopper_for(product):
+            out = a.data.new_empty((rows, cols), dtype=dtype) if out is None else out
+            gpu.hopper.gemm(product, chip, out)
+            return out
+        return gpu.gemm.gemm(product, addend, out, chip)
     if a.data.is_meta:
         return (
             a.data.new_empty((a.data.shape[0], b.data.shape[0]), dtype=dtype)
@@ -63,6 +74,17 @@ def is_native(a: Operand, b: Operand) -> bool:
     if a.scheme.scaling in PER_TENSOR:
         return b.scheme.scaling in PER_TENSOR
     return a.scheme.scaling in ("block", "tile") and b.scheme.scaling in ("block", "tile")
+
+
+def is_short(product: Product, chip: Chip) -> bool:
+    """Whether the host's time matters more than the GPU's, so that our kernels beat cuBLAS."""
+    a, cols = product.a, len(product.b.data)
+    rows, depth = a.data.shape
+    if chip.arch != 90:  # our tiles are tuned for Hopper alone
+        return a.scale is not None and rows * cols * depth < 2**30
+    waves = ceil_div(ceil_div(rows, 128) * ceil_div(cols, 256), chip.processors)
+    slower = 2 if a.scheme.scaling in ("block", "tile") else 1
+    return slower * waves * ceil_div(depth * a.data.itemsize, 128) <= SHORT
 
 
 def hopper_for(product: Product, dtypes: tuple[torch.dtype, ...] = _HALVES) -> Chip | None:
@@ -140,7 +162,7 @@ def _emulated(product: Product, addend: Tensor | None, out: Tensor | None, chip:
 def _suits_cublas(product: Product, out: Tensor | None, chip: Chip) -> bool:
     a, b, dtype, _, bias = product
     (rows, depth), cols = a.data.shape, b.data.shape[0]
-    if not a.data.is_cuda or cols % 16 or rows * cols * depth < SMALL:
+    if not a.data.is_cuda or cols % 16:
         return False
     if a.data.dtype == b.data.dtype == E5M2 or (bias is not None and dtype == torch.float32):
         return False

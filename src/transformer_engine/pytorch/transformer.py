@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..engine.stages import Fork, Join
+from . import _whole_layer
 from .attention.multi_head_attention import MultiheadAttention, reset_children
 from .module.layernorm_mlp import LayerNormMLP
 from .module.norms import LayerNorm, RMSNorm
@@ -200,6 +201,19 @@ class TransformerLayer(nn.Module):
         x = hidden_states if dtype is None else hidden_states.to(dtype)
         modules: Any = self._modules
         attention, mlp = modules["self_attention"], modules["layernorm_mlp"]
+        # With nothing to drop, the GEMMs add the biases and the residuals.
+        fuses = not (self.training and (self.hidden_dropout or self.drop_path_rate))
+        if (
+            fuses
+            and is_first_microbatch is inference_params is core_attention_bias is None
+            and (self.layer_type, core_attention_bias_type) == ("encoder", "no_bias")
+            and not (checkpoint_core_attention or self.parallel_attention_mlp)
+            and alibi_slopes is None
+        ):
+            rule = self_attn_mask_type, window_size, bottom_right_diagonal, softcap
+            if (out := _whole_layer.run(attention, mlp, x, rotary_pos_emb, *rule)) is not None:
+                return out
+
         options = dict(
             is_first_microbatch=is_first_microbatch, core_attention_bias=core_attention_bias,
             checkpoint_core_attention=checkpoint_core_attention,
@@ -222,8 +236,6 @@ class TransformerLayer(nn.Module):
             both = attention(x, **own) + mlp(x, is_first_microbatch=is_first_microbatch)
             return x + self._dropped(both, self.drop_path_rate)
 
-        # With nothing to drop, the GEMMs add the biases and the residuals.
-        fuses = not (self.training and (self.hidden_dropout or self.drop_path_rate))
         if fuses and is_unobserved(attention, MultiheadAttention) and attention._can_add_input():
             x = attention._plus_input(x, **own)
         else:

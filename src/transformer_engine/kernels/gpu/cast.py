@@ -155,14 +155,15 @@ def _cast(
         )  # fmt: skip
 
 
-def _tiling(scaling: str, doubles: bool, writes: bool) -> tuple[int, int]:
-    """A program's columns and warps. A gated gradient `doubles` what it holds."""
+def _tiling(scaling: str, prologue: Prologue, writes: bool) -> tuple[int, int]:
+    """A program's columns and warps."""
+    doubles = prologue.doubles()
     if scaling == "block":
-        return 128, 8 if doubles else 4
+        return 128, 4 if prologue is IDENTITY else 8
     if scaling == "tile" or not (writes or doubles):
         return 128, 8
     if doubles:
-        return 64 if scaling == "none" else 32, 8
+        return 64, 8
     return 64, 4
 
 
@@ -202,7 +203,7 @@ def encode(
         partials = x.new_empty((tiles, totals.shape[-1]), dtype=torch.float32)
 
     blocks = scaling == "block" or scaling == "tile"
-    width, warps = _tiling(scaling, prologue.doubles(), row is not None or col is not None)
+    width, warps = _tiling(scaling, prologue, row is not None or col is not None)
     programs = tiles * -(-cols // width)
     if not programs and row_scale is not None:
         row_scale.fill_(1.0)

@@ -108,6 +108,11 @@ class Grouping(NamedTuple):
     out_members: Tensor | None = None
 
 
+def is_small(rows: int, cols: int, chip: Chip) -> bool:
+    """Whether large tiles would leave most of the GPU idle."""
+    return 3 * rows * cols < chip.processors * 128 * 256
+
+
 def _tiling(itemsize: int, promotes: bool, small: bool, chip: Chip) -> tuple[int, ...]:
     """Rows, columns, depth, warps and stages."""
     depth = 128 // itemsize
@@ -135,8 +140,11 @@ def gemm(
         scale_strides = (*a_scale.stride(), *b_scale.stride())  # type: ignore[assignment]
     itemsize = a.itemsize
     promotes = itemsize == 1 and (split or blocks)
-    small = grouping is None and rows * cols < chip.processors * 128 * 256
+    small = grouping is None and is_small(rows, cols, chip)
     height, width, step, warps, stages = _tiling(itemsize, promotes, small, chip)
+
+    if promotes and grouping is not None and grouping.by == "depth" and not blocks:
+        width, warps, stages = 64, 4, 3  # short sums: several programs share a processor
 
     down, layers, count = -(-rows // height), 1, 0
     by = offsets = b_members = out_members = None

@@ -30,6 +30,7 @@ from .gemm import tile_at
 from .launch import Count, Pointer, Scalars, Size, Tiles, kernel
 
 AVAILABLE = not triton.knobs.runtime.interpret  # Gluon has no interpreter
+BAND = 8  # tiles down, which share the columns that they read
 STAGES = tl.constexpr(3)
 _OPERANDS = tl.constexpr(gl.NVMMASharedLayout(128, 8))
 _ROUNDED = tl.constexpr(gl.NVMMASharedLayout(128, 16))
@@ -53,15 +54,15 @@ def _patches(height: int, order: int) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def _count(shape: tl.tuple) -> tl.tensor:
-    """`shape` is rows, columns, depth, the columns that a tile advances, and between halves."""
+    """`shape` is rows, columns, depth, the columns from tile to tile and half to half, and BAND."""
     return gl.cdiv(shape[0], 128) * gl.cdiv(shape[1], shape[3])
 
 
 @gluon.jit
 def _corner(index: tl.tensor, shape: tl.tuple) -> tl.tuple:
     """A tile's first row, and the first column of each half."""
-    rows, cols, _, advance, gap = shape
-    down, across = tile_at(index, gl.cdiv(rows, 128), gl.cdiv(cols, advance), 8)
+    rows, cols, _, advance, gap, band = shape
+    down, across = tile_at(index, gl.cdiv(rows, 128), gl.cdiv(cols, advance), band)
     return down * 128, across * advance, across * advance + gap
 
 
@@ -302,7 +303,7 @@ def _hopper_gemm(
     a: Tiles, b: Tiles, a_scale: Scalars, b_scale: Scalars, bias: Pointer, totals: Pointer,
     out: Pointer, other: Pointer, row: Pointer, col: Pointer, partials: Pointer,
     given: Scalars, amax: Scalars, scale_inv: Scalars,
-    rows: Count, cols: Size, depth: Count, col_width: Size,
+    rows: Count, cols: Size, depth: Count, col_width: Size, band: Count,
     BF16: tl.constexpr, SPLIT: tl.constexpr, KIND: tl.constexpr,
     FUNCTION: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
     OFFSET: tl.constexpr, REGISTERS: tl.constexpr, HEIGHT: tl.constexpr,
@@ -325,9 +326,9 @@ def _hopper_gemm(
 
     # Before a gate, a tile's two halves come from the product's two halves.
     if GATED and KIND == "activation":
-        shape, terms = (rows, cols, depth, 128, cols), (a_scale, b_scale, 2 * cols)
+        shape, terms = (rows, cols, depth, 128, cols, band), (a_scale, b_scale, 2 * cols)
     else:
-        shape, terms = (rows, cols, depth, 256, 128), (a_scale, b_scale, cols)
+        shape, terms = (rows, cols, depth, 256, 128, band), (a_scale, b_scale, cols)
     ring, handover = (a_tiles, b_tiles, loaded, consumed), (rounded, ready, finished)
     gl.warp_specialize(
         [
@@ -370,7 +371,7 @@ def gemm(
         a_scale, b_scale, bias, *((out, None) if kind == "accumulate" else (None, out)), other,
         row and row.data, col and col.data, partials, slot.scale, slot.amax,
         (row or col).scale if row or col else None,
-        rows, cols, depth, col.data.shape[1] if col else 0,
+        rows, cols, depth, col.data.shape[1] if col else 0, BAND,
         dtype != torch.float16, split, kind, *function, 208 if split else 168, height, maxnreg=128,
     )  # fmt: skip
     if partials is not None and totals is not None:

@@ -376,6 +376,18 @@ class DotProductAttention(torch.nn.Module):
             max_logit=self.return_max_logit,
         )
 
+    def _plain_rule(self, mask_type: str | None, *options: Any) -> Rule | None:
+        """The rule for a window, `bottom_right_diagonal` and a soft cap, if it is all of a call."""
+        layout = self.qkv_format
+        mask_type = self.attn_mask_type if mask_type is None else masks.mask_type_of(mask_type)
+        if "padding" in mask_type or mask_type == "arbitrary" or layout == "thd":
+            return None
+        if self.cp_group is not None or self.softmax_type != "vanilla":
+            return None
+        window_size, bottom_right, softcap = options
+        rule = self._rule(layout, mask_type, window_size, bottom_right, softcap, "no_bias", False)
+        return None if rule.dropout or rule.max_logit else rule
+
     def _slopes(self, bias_type: str, given: Tensor | None, sequences: int, q: Tensor) -> Tensor:
         heads = q.shape[2]
         if bias_type != "alibi":
