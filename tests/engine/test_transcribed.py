@@ -57,6 +57,27 @@ def test_training_through_cublas_and_the_fused_epilogues(both_ways, recipe):
     both_ways(run)
 
 
+@pytest.mark.parametrize("recipe", [None, "delayed", "current", "block"])
+def test_experts_whose_splits_change(both_ways, recipe):
+    def run():
+        torch.manual_seed(0)
+        model, results = te.GroupedLinear(2, 32, 16, params_dtype=torch.bfloat16), []
+        for i, sizes in enumerate([[16, 16], [5, 27], [31, 1], [9, 23], [0, 32]]):
+            x, dy = data(i, (32, 32))
+            model.weight0.data = 1.5 * model.weight0.data
+            results += train(model, recipe, [(x, dy[:, :16])], m_splits=sizes)
+        return results
+
+    both_ways(run)
+
+
+def test_experts_that_take_turns_are_not_transcribed(monkeypatch):
+    monkeypatch.setattr(transcribed, "REPEATS", 1)
+    monkeypatch.setattr(transcribed, "_known", {})
+    train(build("grouped"), "mxfp8", [data(0)])
+    assert [known.transcripts for known in transcribed._known.values()] == [[]]
+
+
 def test_modules_share_a_transcript_but_not_their_scales(both_ways):
     def run():
         model = torch.nn.Sequential(build("linear"), build("linear"), build("linear"))

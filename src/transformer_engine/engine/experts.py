@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import grouped
+from ..kernels import grouped, transcript
 from ..kernels.formats import Encoded, Operand, Slot, Want
 from ..kernels.gemm import Product
 from . import linear, values, weights
@@ -43,6 +43,9 @@ class Experts(Stage):
     @functools.cached_property
     def stages(self) -> list[linear.Linear]:
         return [linear.Linear(**{**vars(self.options), "gemm": i}) for i in range(self.count)]
+
+    def is_pure(self) -> bool:
+        return type(self) is Experts and self.options.is_pure()
 
     def prepare(self, policy: Policy, needs: Needs) -> Setup:
         whole = linear.Linear(**{**vars(self.options), "parts": (0,) * self.count})
@@ -123,7 +126,7 @@ class Experts(Stage):
             wgrad = functools.partial(self._wgrad, whole, call, product, parts)
             grads = list(weights.settle(call, self.options.postpone, wgrad, parts))
         if self.options.biased:
-            grads += [None] * self.count if sums is None else sums.unbind()
+            grads += [None] * self.count if sums is None else grouped.apart(sums)
         grads = [grad if need else None for grad, need in zip(grads, whole.needs.tensors)]
         if not whole.needs.input:
             return None, grads
@@ -165,6 +168,7 @@ class Experts(Stage):
     def _forward_each(
         self, setup: Setup, call: Call, x: Tensor, tensors: Tensors
     ) -> tuple[Tensor, Tensors]:
+        transcript.forbid()
         outputs, saved = [], []
         for i, rows in enumerate(x.split(call.sizes)):
             y, kept = self.stages[i].forward(setup.each[i], call, rows, tensors[i :: self.count])

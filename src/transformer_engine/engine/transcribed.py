@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels import backend, transcript
+from ..kernels import backend, tables, transcript
 from ..kernels.pools import Layout
 from .plan import Plan, backward_pass, forward_pass, plan_for, saved_tensors
 from .site import Call
@@ -28,10 +28,15 @@ class _Known:
 
     def run(
         self, work: Callable[..., Any], call: Call, slots: str, inputs: list[Any], stows: bool
-    ) -> tuple[Any, Sequence[Any], Layout | None]:
-        """`work(inputs)`, which reads the scales in the call's attribute `slots`."""
+    ) -> tuple[Any, ...]:
+        """`work(inputs)`, which reads the scales in the call's attribute `slots`.
+
+        After its two results comes their layout, or None if no transcript gave them.
+        """
         count, given = len(inputs), getattr(call, slots)
         inputs += given.tensors
+        if isinstance(call.sizes, tables.Sizes):
+            inputs.append(call.sizes.groups.uploaded)
         for each in self.transcripts:
             if done := each(inputs):
                 return done
@@ -81,12 +86,18 @@ def _backward(
     return backward_pass(plan, call, counts, inputs), ()
 
 
-def forward(plan: Plan, call: Call, inputs: list[Any]) -> tuple[Any, Sequence[Any], Layout | None]:
+def forward(plan: Plan, call: Call, inputs: list[Any]) -> tuple[Any, ...]:
     """The outputs and how many tensors each stage saves; those tensors; and their layout."""
     if not plan.is_pure or call.first is not None or _modes():
         return *_forward(plan, call, inputs), None
     stows = _hooks(True) is None  # a hook must see each saved tensor
-    known = _known.get(key := (plan, call.shape, stows))
+    tiles = None
+    if call.sizes is not None:  # launches depend on them only through their tiles and their table
+        if backend.chip_of(inputs[0]) is None:
+            return *_forward(plan, call, inputs), None
+        call.sizes = tables.Sizes.on(call.sizes, inputs[0].device)
+        tiles = call.sizes.groups.tiles
+    known = _known.get(key := (plan, call.shape, stows, tiles))
     if known is None:
         if len(_known) >= _SHAPES:
             _known.clear()

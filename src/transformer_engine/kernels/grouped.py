@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import gpu, tables
+from . import gpu, tables, transcript
 from .backend import Chip, ceil_div, chip_of, fp8_chip_of
 from .cast import IDENTITY, column_sums, fill_reference, raise_amax
 from .formats import HIGH_PRECISION, NO_SLOT, PER_TENSOR, Encoded, Operand, Slot, Want, allocate
@@ -22,10 +22,9 @@ SCALINGS = ("none", *PER_TENSOR, "block", "tile")  # what these functions take
 
 def _addresses(members: Sequence[Tensor]) -> Tensor | None:
     """A table of where the members are, unless one is strided or unaligned."""
-    addresses = tuple(map(Tensor.data_ptr, members))
-    if math.gcd(*addresses) & 15 or not all(map(Tensor.is_contiguous, members)):
+    if math.gcd(*map(Tensor.data_ptr, members)) & 15 or not all(map(Tensor.is_contiguous, members)):
         return None
-    return tables.table(addresses, members[0].device)
+    return transcript.whole(tables.addresses, members)
 
 
 def _packed(members: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor]:
@@ -34,6 +33,16 @@ def _packed(members: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor]:
     if addresses is None:
         return _packed([m.clone(memory_format=torch.contiguous_format) for m in members])
     return members, addresses
+
+
+def _unbind(stacked: Tensor) -> Sequence[Tensor]:
+    with torch._C._AutoDispatchBelowADInplaceOrView():  # autograd need not know them as views
+        return stacked.unbind()
+
+
+def apart(stacked: Tensor) -> Sequence[Tensor]:
+    """Each group's part of a gradient."""
+    return transcript.whole(_unbind, stacked)
 
 
 def _allocate(want: Want, rows: int, cols: int, count: int, like: Tensor) -> Encoded:
@@ -76,11 +85,11 @@ def cast(x: Tensor, sizes: Sequence[int], want: Want, slot: Slot = NO_SLOT) -> E
     if want.scheme.scaling != "none":
         out = _allocate(want, x.shape[0], x.shape[1], len(sizes), x)
         if not x.is_meta:
-            _fill(out, x, None, tables.groups_of(tuple(sizes)), want, slot)
+            _fill(out, x, None, tables.groups_of(sizes), want, slot)
         return out
     sums = x.new_empty((len(sizes), x.shape[1])) if want.sums else None
     if sums is not None and chip_of(x):
-        groups = tables.groups_of(tuple(sizes))
+        groups = tables.groups_of(sizes)
         gpu.cast.encode(x, HIGH_PRECISION, Encoded(None, None, sums), NO_SLOT, IDENTITY, groups)
     elif sums is not None and not x.is_meta:
         torch.stack([column_sums(part) for part in x.split(list(sizes))], out=sums)
@@ -153,7 +162,7 @@ def gemm_rows(
     out = a.data.new_empty((a.data.shape[0], cols), dtype=dtype)
     if out.is_meta:
         return out
-    groups, chip = tables.groups_of(tuple(sizes)), _chip_for(a)
+    groups, chip = tables.groups_of(sizes), _chip_for(a)
     if chip is None:
         spans = tables.groups_of((shape[0],) * len(sizes)).spans()
         for group, (rows, tiles) in enumerate(groups.spans()):
@@ -191,14 +200,13 @@ def gemm_depth(
     chip, addresses = _chip_for(a), None
     if outs is None:
         out = a.data.new_empty((len(sizes), rows, cols), dtype=product.dtype)
-        with torch._C._AutoDispatchBelowADInplaceOrView():  # autograd need not know them as views
-            outs = out.unbind()
+        outs = apart(out)
         if out.is_meta:
             return outs
     else:
         out, addresses = outs[0], _addresses(outs) if chip else None
         chip = None if addresses is None else chip
-    groups = tables.groups_of(tuple(sizes))
+    groups = tables.groups_of(sizes)
     if chip:
         grouping = gpu.gemm.Grouping("depth", groups, cols, out_members=addresses)
         gpu.gemm.gemm(product, out if accumulate else None, out, chip, grouping)

@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from . import transcript
 from .backend import ceil_div
 
 GROUP_TILE = 128  # each group of rows starts a new tile of this many
@@ -36,6 +38,10 @@ def table(values: tuple[int, ...], device: torch.device) -> Tensor:
     return _uploaded(values, device, torch._C._cuda_getCurrentRawStream(device.index))
 
 
+def addresses(members: Sequence[Tensor]) -> Tensor:
+    return table(tuple(map(Tensor.data_ptr, members)), members[0].device)
+
+
 class Groups(NamedTuple):
     """Consecutive groups of a matrix's rows.
 
@@ -45,6 +51,13 @@ class Groups(NamedTuple):
     sizes: tuple[int, ...]
     #: Where each group starts and the last one ends, in rows and then in tiles.
     offsets: tuple[int, ...]
+    uploaded: Tensor | None = None
+
+    def on(self, device: torch.device) -> Tensor:
+        """The table of `offsets`."""
+        if self.uploaded is not None:
+            return self.uploaded
+        return transcript.whole(table, self.offsets, device)
 
     @property
     def tiles(self) -> int:
@@ -52,12 +65,29 @@ class Groups(NamedTuple):
 
     def spans(self) -> list[tuple[slice, slice]]:
         """Each group's rows, and its tiles."""
+        transcript.forbid()
         rows, tiles = self.offsets[: len(self.sizes) + 1], self.offsets[len(self.sizes) + 1 :]
         bounds = zip(itertools.pairwise(rows), itertools.pairwise(tiles))
         return [(slice(*r), slice(*t)) for r, t in bounds]
 
 
+class Sizes(tuple[int, ...]):
+    """Sizes whose table is on the device already, so that a transcript can take it as an input."""
+
+    groups: Groups
+
+    @classmethod
+    def on(cls, sizes: Sequence[int], device: torch.device) -> "Sizes":
+        self, (plain, offsets, _) = cls(sizes), groups_of(sizes)
+        self.groups = Groups(plain, offsets, table(offsets, device))
+        return self
+
+
+def groups_of(sizes: Sequence[int]) -> Groups:
+    return sizes.groups if isinstance(sizes, Sizes) else _groups_of(tuple(sizes))
+
+
 @functools.lru_cache(maxsize=256)
-def groups_of(sizes: tuple[int, ...]) -> Groups:
+def _groups_of(sizes: tuple[int, ...]) -> Groups:
     tiles = [ceil_div(size, GROUP_TILE) for size in sizes]
     return Groups(sizes, (0, *itertools.accumulate(sizes), 0, *itertools.accumulate(tiles)))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -76,6 +76,7 @@ class Writer(TorchDispatchMode):
         self.lines: list[_Line] = []
         self.reads: set[str] = set()  # by the line that is being written
         self.sizes: dict[str, int] = {}  # of each allocation, in bytes
+        self.holds: dict[str, frozenset[str]] = {}  # what a table of addresses keeps alive
         self.is_faithful = True
         self.inputs = [f"t{i}" for i in range(len(inputs))]
         self.numbers = itertools.count(len(inputs))
@@ -125,7 +126,7 @@ class Writer(TorchDispatchMode):
 
     def address(self, tensor: Tensor) -> str:
         value = self._value(tensor)
-        self.reads.add(at := f"{value.root}_at")
+        self.reads.update([at := f"{value.root}_at"], self.holds.get(value.root, ()))
         return f"{at} + {value.offset}" if value.offset else at
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> str:
@@ -155,12 +156,17 @@ class Writer(TorchDispatchMode):
                     self._view(tensor, base, op.is_view)
         else:
             binding = _BINDINGS.get(op) or _BINDINGS.get(op.overloadpacket) or op._op
-            text = self.call(binding, *args, **kwargs)
-            is_new = [isinstance(each, Tensor) and each not in self.values for each in results]
-            names = [self._own(each) if new else "_" for each, new in zip(results, is_new)]
-            targets = names[0] if isinstance(result, Tensor) else ", ".join(names) + ","
-            self.write(f"{targets} = {text}", names)
+            self.assign(result, self.call(binding, *args, **kwargs))
         return result
+
+    def assign(self, result: Any, text: str) -> list[str]:
+        """Write a line that gives a tensor, or a sequence with tensors in it."""
+        results = [result] if isinstance(result, Tensor) else result
+        is_new = [isinstance(each, Tensor) and each not in self.values for each in results]
+        names = [self._own(each) if new else "_" for each, new in zip(results, is_new)]
+        targets = names[0] if isinstance(result, Tensor) else ", ".join(names) + ","
+        self.write(f"{targets} = {text}", names)
+        return names
 
     def _own(self, tensor: Tensor) -> str:
         name = f"t{next(self.numbers)}"
@@ -292,10 +298,34 @@ def transcribe(
     return result, kept, writer.finish(result, kept, stows)
 
 
+def _writer() -> Writer | None:
+    return writers.get(threading.get_ident()) if writers else None
+
+
+def forbid() -> None:
+    """Say that what runs now follows from more than the tensors' forms."""
+    if writer := _writer():
+        writer.is_faithful = False
+
+
+def whole(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, which a transcript calls as it is. Its results may point to `args`."""
+    if not (writer := _writer()):
+        return function(*args)
+    with _disable_current_modes():
+        result = function(*args)
+        if isinstance(result, Tensor):
+            result = result.detach()  # it may come from a cache, and be an input only by chance
+    text = writer.call(function, *args)
+    held = frozenset(writer.reads)
+    writer.holds |= dict.fromkeys(writer.assign(result, text), held)
+    return result
+
+
 def fact(question: Callable[..., Any], *tensors: Tensor) -> Any:
     """`question(*tensors)`, where their forms do not decide it. A transcript asks again."""
     answer = question(*tensors)
-    if writers and (writer := writers.get(threading.get_ident())):
+    if writer := _writer():
         writer.guards.append(f"{writer.call(question, *tensors)} == {writer.constant(answer)}")
         writer.is_faithful &= writer.reads <= set(writer.inputs)
         writer.reads = set()

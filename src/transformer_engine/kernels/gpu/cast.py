@@ -187,7 +187,7 @@ def encode(
 
     tiles, count, slot_stride = -(-rows // 128), 0, 0
     if grouped is not None:
-        offsets, count = tables.table(grouped.offsets, x.device), len(grouped.sizes)
+        offsets, count = grouped.on(x.device), len(grouped.sizes)
         tiles, rows = grouped.tiles, grouped.offsets[count]
         slot_stride = next((t.stride(0) for t in slot[:2] if t is not None), 0)
     row, col, totals = out

@@ -151,7 +151,7 @@ def gemm(
     b_stride = b_scale_stride = 0
     if grouping is not None:
         by, grouped, _, b_stride, b_scale_stride, b_members, out_members = grouping
-        offsets, count = tables.table(grouped.offsets, a.device), len(grouped.sizes)
+        offsets, count = grouped.on(a.device), len(grouped.sizes)
         down, layers = (grouped.tiles, 1) if by == "rows" else (down, count)
     accumulate = addend is out
     addend = None if accumulate else addend

@@ -370,7 +370,7 @@ def gemm(
         (min(down * -(-cols // advance), chip.processors),), (a, 128, 128), (b, 128, 128),
         a_scale, b_scale, bias, *((out, None) if kind == "accumulate" else (None, out)), other,
         row and row.data, col and col.data, partials, slot.scale, slot.amax,
-        (row or col).scale if row or col else None,
+        row and row.scale,
         rows, cols, depth, col.data.shape[1] if col else 0, BAND,
         dtype != torch.float16, split, kind, *function, 208 if split else 168, height, maxnreg=128,
     )  # fmt: skip
