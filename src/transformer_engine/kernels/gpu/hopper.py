@@ -36,6 +36,10 @@ _OPERANDS = tl.constexpr(gl.NVMMASharedLayout(128, 8))
 _ROUNDED = tl.constexpr(gl.NVMMASharedLayout(128, 16))
 _HALF = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 _WIDE = tl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+# Triton 3.9 has only the first names, and 3.6 only the second.
+_SHARED = gl.shared_memory_descriptor
+_reinterpret = getattr(_SHARED, "reinterpret", None) or _SHARED._reinterpret
+_load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 @gluon.constexpr_function
@@ -75,7 +79,7 @@ def _next(stage: tl.tensor, phase: tl.tensor) -> tl.tuple:
 @gluon.jit
 def _loader(a: tl.tensor, b: tl.tensor, ring: tl.tuple, shape: tl.tuple) -> None:
     a_tiles, b_tiles, loaded, consumed = ring
-    lefts = a_tiles._reinterpret(a.dtype, [STAGES, 128, 128], _OPERANDS)
+    lefts = _reinterpret(a_tiles, a.dtype, [STAGES, 128, 128], _OPERANDS)
     stage, phase = 0, 1
     for index in range(gl.program_id(0), _count(shape), gl.num_programs(0)):
         top, first, second = _corner(index, shape)
@@ -83,9 +87,9 @@ def _loader(a: tl.tensor, b: tl.tensor, ring: tl.tuple, shape: tl.tuple) -> None
             mbarrier.wait(consumed.index(stage), phase)
             done = loaded.index(stage)
             mbarrier.expect(done, 3 * 128 * 128)
-            tma.async_copy_global_to_shared(a, [top, k], done, lefts.index(stage))
-            tma.async_copy_global_to_shared(b, [first, k], done, b_tiles.index(2 * stage))
-            tma.async_copy_global_to_shared(b, [second, k], done, b_tiles.index(2 * stage + 1))
+            _load_tile(a, [top, k], done, lefts.index(stage))
+            _load_tile(b, [first, k], done, b_tiles.index(2 * stage))
+            _load_tile(b, [second, k], done, b_tiles.index(2 * stage + 1))
             stage, phase = _next(stage, phase)
 
 
@@ -229,7 +233,7 @@ def _finisher(
     LAYOUT: tl.constexpr = _WIDE if KIND == "none" else _patches(HEIGHT, 1)
     DOWN: tl.constexpr = 64 // HEIGHT
     ACROSS: tl.constexpr = 2 if PAIRED else 4
-    blocks = rounded._reinterpret(rounded.dtype, [8 * DOWN, HEIGHT, 64], _ROUNDED)
+    blocks = _reinterpret(rounded, rounded.dtype, [8 * DOWN, HEIGHT, 64], _ROUNDED)
     cols = shape[1]
     width = 2 * cols if GATED else cols
     scale = 1.0
