@@ -1,37 +1,19 @@
 """Fine-tune a pretrained language model in FP8, and save it for plain transformers.
 
-    pip install transformers peft
+    pip install ".[examples]" transformers peft
     python examples/finetune.py --text book.txt --output tuned
 
 Without --text it learns from the Python language reference, which comes with Python.
 """
 
 import argparse
-import json
-import pathlib
-from pydoc_data.topics import topics
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import transformer_engine.pytorch as te
-from transformer_engine.common import recipe
-
-RECIPES = {
-    "none": None,
-    "delayed": recipe.DelayedScaling(),
-    "current": recipe.Float8CurrentScaling(),
-    "block": recipe.Float8BlockScaling(),
-}
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def read(path: str) -> str:
-    file = pathlib.Path(path)
-    try:
-        return file.read_text(json.detect_encoding(file.read_bytes()))
-    except (OSError, UnicodeError) as error:
-        raise argparse.ArgumentTypeError(f"cannot read {path} as Unicode text: {error}") from error
+from gpt import DEVICE, RECIPES, read_text
 
 
 def positive(text: str) -> int:
@@ -45,11 +27,11 @@ def loss_on(model: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
         return model(input_ids=batch, labels=batch, use_cache=False).loss
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or folder")
-    parser.add_argument("--text", type=read, help="a text file to learn from")
-    parser.add_argument("--output", type=pathlib.Path, help="a folder to save the model in")
+    parser.add_argument("--text", type=Path, help="a text file to learn from")
+    parser.add_argument("--output", type=Path, help="a folder to save the model in")
     parser.add_argument("--recipe", choices=RECIPES, default="current")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="train only adapters")
     parser.add_argument("--checkpointing", action="store_true", help="recompute activations")
@@ -57,13 +39,16 @@ def main() -> None:
     parser.add_argument("--batch", type=positive, default=8)
     parser.add_argument("--length", type=positive, default=256)
     parser.add_argument("--lr", type=float, default=1e-4)
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if options.output and options.output.is_file():
         parser.error(f"--output must be a folder, but {options.output} is a file")
+    try:
+        text = read_text(options.text)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
 
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    text = "\n".join(topics.values()) if options.text is None else options.text
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids, device=DEVICE)
     size = options.batch * options.length
     if len(tokens) < 2 * size:

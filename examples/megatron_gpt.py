@@ -1,7 +1,7 @@
 """Train Megatron-Core's GPT from its Transformer Engine layer spec, then save and resume it.
 
     pip install megatron-core==0.16.1
-    torchrun --nproc-per-node 1 examples/megatron_gpt.py --recipe blockwise --experts 4
+    torchrun --standalone --nproc-per-node 1 examples/megatron_gpt.py --recipe blockwise --experts 4
 
 Megatron-Core needs a GPU. The data is made up: each token follows from the one before it.
 """
@@ -138,6 +138,8 @@ def main() -> None:
     parser.add_argument("--checkpoint", help="an empty folder that every rank can reach")
     options = parser.parse_args()
 
+    if "LOCAL_RANK" not in os.environ or not torch.cuda.is_available():
+        parser.error("start it with torchrun, on a machine with a GPU")
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")
     parallel_state.initialize_model_parallel(
@@ -148,6 +150,7 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as temporary:
         folder = [options.checkpoint or temporary]
+        os.makedirs(folder[0], exist_ok=True)
         dist.broadcast_object_list(folder)
         trainer = Trainer(options.recipe, options.experts)
         for step in range(2 * options.steps):

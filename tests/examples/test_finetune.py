@@ -1,0 +1,53 @@
+"""The fine-tuning example, on a tiny model in a folder."""
+
+import re
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+finetune = pytest.importorskip("finetune")
+pytest.importorskip("peft")
+
+WORDS = "the café opens at nine and guests wait"
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS.split())}))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    config = transformers.LlamaConfig(
+        vocab_size=8, hidden_size=32, intermediate_size=64, num_hidden_layers=1,
+        num_attention_heads=2, eos_token_id=None, initializer_range=0.2,
+    )  # fmt: skip
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    (tmp_path / "text.txt").write_text(f"{WORDS}\r\n" * 20, "utf-16")
+    return [f"--model={tmp_path}", f"--text={tmp_path}/text.txt", "--batch=2", "--length=16"]
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing")
+@pytest.mark.parametrize("options", [[], ["--lora=4", "--checkpointing", "--recipe=delayed"]])
+def test_it_learns_and_saves_a_plain_model(arguments, options, tmp_path, capsys):
+    finetune.main([*arguments, *options, "--steps=20", "--lr=1e-2", f"--output={tmp_path}/out"])
+    printed = capsys.readouterr().out
+    before, after = map(float, re.findall(r"held-out loss \w+: (\S+)", printed))
+    assert after < 0.2 * before and f"{WORDS} " * 3 in printed
+    saved, info = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
+    tokens = torch.arange(16)[None] % 8
+    assert not any(info.values())
+    assert saved(tokens, labels=tokens).loss.item() == pytest.approx(after, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--text=absent.txt", "absent.txt"), ("--batch=8", "has 160 tokens"), ("--steps=0", "steps")],
+)
+def test_bad_input(arguments, option, message, capsys):
+    with pytest.raises(SystemExit):
+        finetune.main([*arguments, option])
+    assert message in capsys.readouterr().err

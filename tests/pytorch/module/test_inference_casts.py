@@ -1,0 +1,32 @@
+"""Without gradients, no cast makes the column-wise copy that only backward reads."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+from support.modules import build, data, emulation_is_expected, every_module, under
+from support.steps import RECIPES
+from transformer_engine.kernels import cast, grouped
+from transformer_engine.kernels.formats import Want
+
+
+def _columns_asked_for(module, recipe):
+    with contextlib.ExitStack() as stack, under(recipe):
+        spies = [
+            stack.enter_context(mock.patch.object(owner, name, wraps=getattr(owner, name)))
+            for owner, name in ((cast, "cast"), (grouped, "cast"), (grouped, "cast_members"))
+        ]
+        module(data()[0].requires_grad_())
+    arguments = (each for spy in spies for call in spy.call_args_list for each in call.args)
+    return {want.col for want in arguments if isinstance(want, Want)}
+
+
+@emulation_is_expected
+@pytest.mark.parametrize("recipe", RECIPES)
+@every_module
+def test_nothing_is_made_for_backward(kind, recipe):
+    with torch.no_grad():
+        assert _columns_asked_for(build(kind), recipe) == {False}
+    assert True in _columns_asked_for(build(kind), recipe)
