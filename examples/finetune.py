@@ -3,7 +3,8 @@
     pip install ".[examples]" transformers peft
     python examples/finetune.py --text book.txt --output tuned
 
-Without --text it learns from the Python language reference, which comes with Python.
+Without --text it learns from the Python language reference, which comes with Python. On a CPU,
+FP8 is emulated and slow: try --steps 3 --batch 1 --length 64.
 """
 
 import argparse
@@ -76,8 +77,7 @@ def main(arguments: list[str] | None = None) -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % 10 == 0:
-            print(f"step {step:4d}  loss {loss.item():.4f}")
+        print(f"step {step:4d}  loss {loss.item():.4f}")
     with torch.no_grad():
         print(f"held-out loss after: {loss_on(model.eval(), held_out):.4f}")
 
