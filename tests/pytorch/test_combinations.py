@@ -1,6 +1,5 @@
 """Features that promise a plain step's bits keep that promise when used together."""
 
-import contextlib
 import functools
 
 import pytest
@@ -84,7 +83,7 @@ def train(kind, recipe, quantized, features):
         ("layer", "delayed", True, "checkpoint graph"),
         ("layer", "delayed", False, "compile offload"),
         ("ops", "delayed", True, "reentrant offload"),
-        ("ops", "delayed", False, "compile graph"),
+        ("ops", "delayed", True, "graph"),
         ("ops", "block", True, "checkpoint compile"),
         ("grouped", "delayed", True, "compile checkpoint"),
         ("grouped", "block", False, "checkpoint offload"),
