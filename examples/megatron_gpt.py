@@ -84,13 +84,21 @@ def loss_at(model: torch.nn.Module, step: int) -> torch.Tensor:
 
 
 class Trainer:
-    """A model in Megatron's data-parallel wrapper, with its optimizer."""
+    """A model in Megatron's data-parallel wrapper, with its optimizer, sharded if `distributed`."""
 
-    def __init__(self, recipe: str, experts: int | None = None, **settings: object) -> None:
+    def __init__(
+        self, recipe: str, experts: int | None = None, distributed: bool = False, **settings: object
+    ) -> None:
         model = build(recipe, experts, **settings)
-        reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+        reduction = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=distributed,
+            fp8_param_gather=distributed and model.config.fp8_param,
+        )
         self.model = DistributedDataParallel(model.config, reduction, model)
-        adam = OptimizerConfig(lr=2e-3, bf16=True, params_dtype=torch.bfloat16)
+        adam = OptimizerConfig(
+            lr=2e-3, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=distributed
+        )
         self.optimizer = get_megatron_optimizer(adam, [self.model])
 
     def step(self, step: int) -> float:

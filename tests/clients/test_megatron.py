@@ -126,7 +126,18 @@ def _losses_from(example, folder, layout):
     return [trainer.step(step) for step in range(3, 6)]
 
 
+def _sharded_optimizer():
+    """Each rank updates half of the master weights, and the ranks gather FP8 bytes."""
+    with _megatron() as example:
+        for recipe in ("delayed", "tensorwise", "blockwise"):
+            trainers = example.Trainer(recipe, None, True, fp8_param=True), example.Trainer(recipe)
+            assert any(isinstance(p, te.QuantizedTensor) for p in trainers[0].model.parameters())
+            actual, expected = ([trainer.step(step) for step in range(3)] for trainer in trainers)
+            assert actual == pytest.approx(expected, rel=0.02), recipe
+
+
 def _losses_in_each_layout(folder):
+    _sharded_optimizer()  # here, as each new rank takes seconds to import Megatron
     losses = {}
     for name, sizes in LAYOUTS.items():
         with _megatron(**sizes) as example:

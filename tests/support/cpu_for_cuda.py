@@ -42,6 +42,10 @@ def cpu_for_cuda():
         "megatron.core.transformer.moe.token_dispatcher.maybe_move_tensor_to_cpu": (
             lambda x, as_numpy=False, **_: x.numpy() if as_numpy and torch.is_tensor(x) else x
         ),
+        # Gloo garbles a coalesced gather of two dtypes, so each goes alone.
+        "megatron.core.distributed.param_and_grad_buffer._coalescing_manager": (
+            lambda *_, **__: contextlib.nullcontext()
+        ),
         "torch.Tensor.cuda": lambda tensor, *_, **__: tensor,
         "torch.Tensor.record_stream": lambda *_: None,
         "torch.Tensor.type": _type,
