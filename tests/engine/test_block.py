@@ -32,7 +32,7 @@ def nodes(y):
 def compare(monkeypatch, make, recipe, **options):
     def train():
         layer = make()
-        return [step(layer, recipe, *data(i), **options) + state_of(layer) for i in range(5)]
+        return [step(layer, recipe, *data(i), **options) + state_of(layer) for i in range(6)]
 
     assert nodes(make()(data()[0], **options)) == 1
     whole = train()

@@ -133,6 +133,33 @@ def test_a_saved_tensor_hook_sees_the_same_tensors(both_ways):
     both_ways(run)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_passes_that_repeat_under_a_checkpoint(both_ways, reentrant):
+    """They have the same shapes as the first passes, but record no amax."""
+
+    def run():
+        model, results = build("linear"), []
+        for i in range(3):
+            x, dy = data(i)
+            with under("delayed"):
+                y = te.checkpoint(model, model(x), use_reentrant=reentrant)
+            y.backward(dy)
+            results.append(state_of(model))
+        return results
+
+    both_ways(run)
+
+
+def test_lengths_that_keep_changing_are_not_transcribed(monkeypatch):
+    monkeypatch.setattr(transcribed, "_known", {})
+    monkeypatch.setattr(transcribed, "_recent", {})
+    monkeypatch.setattr(transcribed, "_RECENT", 2)
+    model = build("linear")
+    for rows in [1, 2, 3] * 5:
+        model(data(shape=(rows, 32))[0])
+    assert not transcribed._known
+
+
 def test_inference_mode(both_ways):
     def run():
         model = build("mlp")

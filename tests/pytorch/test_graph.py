@@ -99,6 +99,12 @@ def test_cached_weights_follow_is_first_microbatch(recipe, firsts):
         model(new_input())
 
 
+def test_a_whole_layer_caches_its_weights_too():
+    eager = te.TransformerLayer(32, 64, 2, hidden_dropout=0.0, attention_dropout=0.0)
+    model = graphed(copy.deepcopy(eager), **FP8, cache_quantized_params=True)
+    assert_same(*(train(m, m, FP8, (True, False, False, True)) for m in (model, eager)))
+
+
 def test_loading_weights_drops_those_that_a_graph_cached():
     precision, x = dict(enabled=True, recipe=recipes.Float8CurrentScaling()), new_input()
     model, other = graphed(linear(), **precision, cache_quantized_params=True), linear()

@@ -33,7 +33,7 @@ def usage():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
-    ("steps", "period"), [(100, 20), pytest.param(2000, 2000, marks=pytest.mark.gpu)]
+    ("steps", "period"), [(100, 10), pytest.param(2000, 2000, marks=pytest.mark.gpu)]
 )
 def test_a_long_run_with_changing_lengths_stays_flat(steps, period):
     triton = pytest.importorskip("triton")
@@ -80,7 +80,7 @@ def test_dropped_models_leave_nothing(kind):
         registered = len(roster.census.sites), *(len(each.states) for each in current.ledgers)
         return objects, on_gpu, registered
 
-    before, after = live(2), live(12)
+    before, after = live(6), live(12)  # the first few are transcribed
     assert after[0] - before[0] < 12
     assert after[1] <= before[1]
     assert after[2] == before[2]

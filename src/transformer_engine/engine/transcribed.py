@@ -12,8 +12,10 @@ from ..kernels.pools import Layout
 from .plan import Plan, backward_pass, forward_pass, plan_for, saved_tensors
 from .site import Call
 
-REPEATS = 3  # a forward pass is transcribed when its input's shape comes this often
-_SHAPES, _FORMS = 1024, 8  # the most that are remembered, and the most transcripts for each
+#: A forward pass is transcribed when its shape comes this often among the last `_RECENT` new ones.
+#: Lengths that keep changing then cost nothing.
+REPEATS, _RECENT = 4, 128
+_SHAPES, _FORMS = 1024, 8  # the most that have transcripts, and the most transcripts for each
 _ORDINARY = {Tensor, nn.Parameter, type(None)}
 _hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _modes = torch._C._len_torch_dispatch_stack
@@ -22,9 +24,9 @@ _modes = torch._C._len_torch_dispatch_stack
 class _Known:
     """The transcripts of one pass at one shape. They differ in strides, dtypes and the like."""
 
-    def __init__(self, patience: int) -> None:
+    def __init__(self) -> None:
         self.transcripts: list[transcript.Transcript] = []
-        self.patience, self.misses, self.tries = patience, 0, 0
+        self.tries = 0
 
     def run(
         self, work: Callable[..., Any], call: Call, slots: str, inputs: list[Any], stows: bool
@@ -40,15 +42,14 @@ class _Known:
         for each in self.transcripts:
             if done := each(inputs):
                 return done
-        self.misses += 1
 
         def with_scales(inputs: list[Any]) -> Any:
             del inputs[count:]
             return work(inputs)
 
-        if self.misses < self.patience or self.tries == _FORMS or not _suit(inputs):
+        if self.tries == _FORMS or not _suit(inputs):
             return *with_scales(inputs), None
-        self.misses, self.tries = 0, self.tries + 1
+        self.tries += 1
         setattr(call, slots, given.fresh())  # so that the writer sees each slot being cut
         try:
             result, kept, written = transcript.transcribe(with_scales, inputs, stows)
@@ -62,6 +63,15 @@ class _Known:
 
 
 _known: dict[Any, _Known] = {}
+_recent: dict[Any, int] = {}
+
+
+def _recurs(key: Any) -> bool:
+    if (count := _recent.pop(key, 0) + 1) < REPEATS:
+        if len(_recent) >= _RECENT:
+            _recent.clear()
+        _recent[key] = count
+    return count >= REPEATS
 
 
 def _suit(inputs: list[Any]) -> bool:
@@ -99,9 +109,11 @@ def forward(plan: Plan, call: Call, inputs: list[Any]) -> tuple[Any, ...]:
         tiles = call.sizes.groups.tiles
     known = _known.get(key := (plan, call.shape, stows, tiles))
     if known is None:
+        if not _recurs(key):
+            return *_forward(plan, call, inputs), None
         if len(_known) >= _SHAPES:
             _known.clear()
-        known = _known[key] = _Known(REPEATS)
+        known = _known[key] = _Known()
     return known.run(functools.partial(_forward, plan, call), call, "forward_slots", inputs, stows)
 
 
@@ -128,5 +140,5 @@ class Run(torch.autograd.Function):
         if _modes():
             return work(inputs)[0]
         if layout.sequels is None:
-            layout.sequels = _Known(1)
+            layout.sequels = _Known()
         return layout.sequels.run(work, call, "backward_slots", inputs, False)[0]

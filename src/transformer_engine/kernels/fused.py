@@ -10,7 +10,7 @@ from .formats import Encoded, Slot, Want
 from .gemm import Product, gemm, hopper_for, is_short
 
 #: From this depth on, a tile's multiplications last long enough to hide a gated gradient.
-GATED_DEPTH = 4096
+GATED_DEPTH = 8192
 
 
 def gemm_activation(

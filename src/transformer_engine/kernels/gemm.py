@@ -31,7 +31,7 @@ def gemm(product: Product, addend: Tensor | None = None, out: Tensor | None = No
     a, b, dtype, _, bias = product
     if a.scale is None and b.scale is None:
         chip = chip_of(a.data)
-        plain = a.data.dtype == dtype and dtype in _HALVES and len(a.data) >= 128
+        plain = chip and a.data.dtype == dtype and dtype in _HALVES and len(a.data) >= 128
         if chip and plain and a.data.shape[1] and is_short(product, chip):
             return gpu.gemm.gemm(product, addend, out, chip)
         return _high_precision(a.data, b.data, dtype, bias, addend, out)

@@ -254,6 +254,7 @@ class Writer(TorchDispatchMode):
         pools = [pool for pool in (stored, passing) if pool.offsets]
         lines = [
             "def transcript(inputs):",
+            f"if len(inputs) != {len(self.inputs)}: return None",
             f"{', '.join(self.inputs)}, = inputs",
             f"if not ({' and '.join(self.guards)}): return None",
             "inputs.clear()",

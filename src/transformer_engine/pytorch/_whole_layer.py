@@ -32,6 +32,7 @@ def run(attention: Any, mlp: Any, x: Tensor, angles: Any, *options: Any) -> Tens
         and is_unobserved(core, DotProductAttention)
         and is_unobserved(proj, Linear)
         and is_unobserved(mlp, LayerNormMLP)
+        and "_execute" not in qkv.__dict__  # as it is while a graph with cached weights is captured
         and attention.q_norm is None
         and not (qkv.return_layernorm_output or mlp.return_layernorm_output)
         and x.dim() == 3

@@ -30,7 +30,7 @@ from .gemm import tile_at
 from .launch import Count, Pointer, Scalars, Size, Tiles, kernel
 
 AVAILABLE = not triton.knobs.runtime.interpret  # Gluon has no interpreter
-BAND = 8  # tiles down, which share the columns that they read
+BAND = 16  # tiles down, which share the columns that they read
 STAGES = tl.constexpr(3)
 _OPERANDS = tl.constexpr(gl.NVMMASharedLayout(128, 8))
 _ROUNDED = tl.constexpr(gl.NVMMASharedLayout(128, 16))
