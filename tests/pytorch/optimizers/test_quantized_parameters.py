@@ -13,8 +13,9 @@ class Sixteenths(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, shape):
-        self = cls._make_wrapper_subclass(cls, shape, dtype=torch.bfloat16, device=DEVICE)
-        self.codes = torch.full(shape, 16, dtype=torch.int8, device=DEVICE)
+        codes = torch.full(shape, 16, dtype=torch.int8, device=DEVICE)
+        self = cls._make_wrapper_subclass(cls, shape, dtype=torch.bfloat16, device=codes.device)
+        self.codes = codes
         return self
 
     def dequantize(self, *, dtype=None):

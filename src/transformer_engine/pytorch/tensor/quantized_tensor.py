@@ -178,6 +178,7 @@ class QuantizedTensor(Stored):
         device: Any = None,
     ) -> Any:
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        device = torch.empty(0, device=device).device  # with its index, which a gradient must match
         return Tensor._make_wrapper_subclass(
             cls, shape, dtype=dtype, requires_grad=requires_grad, device=device
         )
