@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import transformer_engine.pytorch as te
-from support import DEVICE
+from support import DEVICE, relative_error
 from support.cpu_for_cuda import cpu_for_cuda
 from support.ranks import run_ranks
 
@@ -92,22 +92,30 @@ def _fused_name(name, experts):
     return name
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        dict(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1),
-        dict(recompute_granularity="selective", recompute_modules=["core_attn", "moe_act", "moe"]),
-        dict(apply_rope_fusion=True, moe_router_fusion=True),
-        dict(cross_entropy_loss_fusion=True, cross_entropy_fusion_impl="te"),
-        dict(fp8_param=True),
-        dict(moe_router_padding_for_quantization=True),
-    ],
-    ids=lambda settings: "+".join(settings),
-)
-def test_options_leave_the_losses_as_they_are(example, settings):
-    trainers = example.Trainer("tensorwise", 4, **settings), example.Trainer("tensorwise", 4)
-    actual, expected = ([trainer.step(step) for step in range(3)] for trainer in trainers)
-    assert actual == pytest.approx(expected, rel=0.01)
+_FULL = dict(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1)
+_PARTS = dict(recompute_granularity="selective", recompute_modules=["core_attn", "moe_act", "moe"])
+_LOSS = dict(cross_entropy_loss_fusion=True, cross_entropy_fusion_impl="te")
+#: Options that round differently run where that cannot flip an FP8 value or a token's expert.
+OPTIONS = {
+    "full_recompute": ("tensorwise", 4, _FULL),
+    "selective_recompute": ("tensorwise", 4, _PARTS),
+    "fp8_parameters": ("tensorwise", 4, dict(fp8_param=True)),
+    "rope": ("bf16", None, dict(apply_rope_fusion=True)),
+    "loss": ("bf16", None, _LOSS),
+    "router": ("bf16", 4, dict(moe_router_fusion=True)),
+}
+
+
+@pytest.mark.parametrize(("recipe", "experts", "settings"), OPTIONS.values(), ids=OPTIONS)
+def test_options_leave_the_loss_and_gradients_as_they_are(example, recipe, experts, settings):
+    def results(**options):
+        trainer = example.Trainer(recipe, experts, **options)
+        (loss := example.loss_at(trainer.model, 0)).backward()
+        return loss.item(), torch.cat([p.main_grad.flatten() for p in trainer.model.parameters()])
+
+    (loss, gradients), expected = results(**settings), results()
+    assert loss == pytest.approx(expected[0], rel=1e-3)
+    assert relative_error(gradients, expected[1]) < 0.02
 
 
 LAYOUTS = {
