@@ -15,11 +15,17 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import transformer_engine.pytorch as te
+from transformer_engine.common import recipe as recipes
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import gpt
 
 CONTEXT, BATCH = 512, 4
+RECIPES = {
+    **gpt.RECIPES,
+    "block, use_f32_scales": recipes.Float8BlockScaling(use_f32_scales=True),
+    "nvfp4, disable_2d_quantization": recipes.NVFP4BlockScaling(disable_2d_quantization=True),
+}
 
 
 def losses(model: torch.nn.Module, windows: torch.Tensor) -> torch.Tensor:
@@ -53,7 +59,7 @@ def main() -> None:
 
     print("| Recipe | Perplexity | Change, and its standard error |\n|---|---|---|")
     print(f"| not converted | {before.mean().exp():.3f} | |", flush=True)
-    for name, recipe in gpt.RECIPES.items():
+    for name, recipe in RECIPES.items():
         with te.autocast(enabled=recipe is not None, recipe=recipe):
             after = losses(model, windows[BATCH:])
         gaps = after - before
