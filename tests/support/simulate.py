@@ -22,7 +22,10 @@ CHIPS = {
 
 @functools.cache
 def _mend_interpreter():
-    """The interpreter rounds FP8 and bf16 wrongly, and multiplies bf16 bits as integers."""
+    """The interpreter rounds FP8 and bf16 wrongly, and multiplies bf16 bits as integers.
+
+    It also spreads a scalar comparison as integers, which Triton 3.9 then refuses as a mask.
+    """
     import triton.language as tl
     from triton.runtime import interpreter
 
@@ -46,7 +49,13 @@ def _mend_interpreter():
         a, b = (convert(t.data, t.dtype.scalar, tl.float32).view(np.float32) for t in (a, b))
         return interpreter.TensorHandle(a @ b + d.data, d.dtype.scalar)
 
+    def splat(self, kind, value, original=interpreter.InterpreterBuilder.create_splat):
+        if value.data.dtype == bool:
+            value = interpreter.TensorHandle(value.data, tl.int1)
+        return original(self, kind, value)
+
     interpreter._convert_float = convert
+    interpreter.InterpreterBuilder.create_splat = splat
     interpreter.InterpreterBuilder.create_dot = dot
 
 
