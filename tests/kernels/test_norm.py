@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import relative_error
+from support import DEVICE, relative_error
 from support.encodings import randn
 from transformer_engine.kernels import norm
 
@@ -40,3 +40,11 @@ def test_against_float64(centered, either_path, rows, cols, strided):
 @pytest.mark.parametrize("cols", [norm.WIDEST, norm.WIDEST + 1])
 def test_the_widest_rows(cols, triton_path):
     check(9, cols, True)
+
+
+@pytest.mark.parametrize("cols", [60, 100])
+def test_a_row_of_equal_values_gives_exact_zeros(cols, triton_path):
+    x = torch.arange(1, 9, device=DEVICE).bfloat16()[:, None].repeat(1, cols) / 8
+    settings = norm.Norm(True, 1e-5, False, torch.ones_like(x[0]), None, norm.new_stats(x, True))
+    norm.measure(x, settings, y := torch.empty_like(x))
+    assert not y.any() and not norm.backward(x, x, settings, None, None, None).any()

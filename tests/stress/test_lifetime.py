@@ -134,8 +134,10 @@ def test_the_step_after_one_that_failed_anywhere_is_right(kind, recipe, run):
     for _ in range(3):
         expected = flat(step(run(module), recipe, *data()))
     inputs = data()
-    with OutOfMemoryAt(None) as counter:
-        step(run(module), recipe, *inputs)
+    gc.collect()
+    for _ in range(2):  # the first makes the scales' table anew, now that older modules are gone
+        with OutOfMemoryAt(None) as counter:
+            step(run(module), recipe, *inputs)
     for number in torch.linspace(2, counter.count * 0.97, 10).int().tolist():
         with pytest.raises(torch.OutOfMemoryError), OutOfMemoryAt(number):
             step(run(module), recipe, *inputs)

@@ -27,12 +27,18 @@ def _emit(
     row: tl.tensor, col: tl.tensor, row_scale: tl.tensor, col_scale: tl.tensor, partials: tl.tensor,
     rows: tl.tensor, cols: tl.tensor, row_width: tl.tensor, col_width: tl.tensor,
     SCALING: tl.constexpr, LARGEST: tl.constexpr, POWER_OF_2: tl.constexpr, EPSILON: tl.constexpr,
-    CEILING: tl.constexpr, SOURCE: tl.constexpr,
+    CEILING: tl.constexpr, SOURCE: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write a tile whose columns begin at `start`. It is zero past `m_end` and `n_end`."""
+    """Write a tile whose columns begin at `start`. It is zero past `m_end` and `n_end`.
+
+    WIDE says that its values have more bits than SOURCE has.
+    """
     n = start + tl.arange(0, v.shape[1])
     if partials is not None:
         tl.store(partials + tile.to(tl.int64) * cols + n, tl.sum(v, 0), n < n_end)
+    if WIDE and SCALING == "given" and col is not None:
+        # Both orientations must start from this: see `narrowed` on conversions with two readers.
+        v, scale = scales.rounded(v * scale, col.dtype.element_ty), 1.0
     if SCALING == "tile":
         amax = scales.amax_of(v, None)
         scale, inverse = scales.block_scales(amax, LARGEST, POWER_OF_2, EPSILON, CEILING)
@@ -60,7 +66,7 @@ def _emit(
             tl.store(col_scale + tile.to(tl.int64) * cols + n, inverse, n < n_end)
             q = v * each
             if POWER_OF_2 and SOURCE == tl.bfloat16:
-                q = scales.rounded(q, SOURCE)  # exact, and pairs of bytes transpose faster
+                q = scales.rounded(q, SOURCE)  # exact, and faster to transpose
         else:
             q = v * scale
         padded = tile * ROWS + tl.arange(0, ROWS)[:, None]
@@ -142,16 +148,17 @@ def _cast(
         tl.store(row_scale + group, scales.divide(1.0, scale), (top == first) & (start == 0))
 
     width = 2 * cols if DOUBLES else cols
+    WIDE: tl.constexpr = KIND != "none" and not ROUND
     _emit(
         v, tile, m, m_end, start, cols, cols if DOUBLES else row_width, scale,
         row, col, row_scale, col_scale, partials, rows, width, row_width, col_width,
-        SCALING, LARGEST, POWER_OF_2, EPSILON, CEILING, x.dtype.element_ty,
+        SCALING, LARGEST, POWER_OF_2, EPSILON, CEILING, x.dtype.element_ty, WIDE,
     )  # fmt: skip
     if DOUBLES:
         _emit(
             second, tile, m, m_end, cols + start, width, width, scale,
             row, col, row_scale, col_scale, partials, rows, width, row_width, col_width,
-            SCALING, LARGEST, POWER_OF_2, EPSILON, CEILING, x.dtype.element_ty,
+            SCALING, LARGEST, POWER_OF_2, EPSILON, CEILING, x.dtype.element_ty, WIDE,
         )  # fmt: skip
 
 
@@ -162,9 +169,9 @@ def _tiling(scaling: str, prologue: Prologue, writes: bool) -> tuple[int, int]:
         return 128, 4 if prologue is IDENTITY else 8
     if scaling == "tile" or not (writes or doubles):
         return 128, 8
-    if doubles:
-        return 64, 8
-    return 64, 4
+    if doubles and scaling != "none":
+        return 32, 8
+    return 64, 4 if prologue is IDENTITY else 8
 
 
 def encode(

@@ -24,6 +24,12 @@ def gain(gamma: tl.tensor, n: tl.tensor, mask: tl.tensor, PLUS_ONE: tl.constexpr
 
 
 @triton.jit
+def _mean(x: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """Of each row. `/` may be off in its last bit, and equal values would then not cancel."""
+    return tl.math.div_rn(tl.sum(x, 1, keep_dims=True), cols.to(tl.float32))
+
+
+@triton.jit
 def standardized(
     x: tl.tensor, stats: tl.tensor, m: tl.tensor, rows: tl.tensor, CENTERED: tl.constexpr
 ) -> tl.tuple:
@@ -46,7 +52,7 @@ def _norm_forward(
     mask = (m < rows) & (n < cols)
     values = tl.load(x + m * x_m + n, mask, other=0.0).to(tl.float32)
     if CENTERED:
-        mean = tl.sum(values, 1, keep_dims=True) / cols
+        mean = _mean(values, cols)
         tl.store(stats + rows + m, mean, m < rows)
         values = tl.where(mask, values - mean, 0.0)
     inverse = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / cols + eps)
@@ -84,7 +90,7 @@ def _norm_backward(
         grad *= weights
         inner = grad - unit * (tl.sum(grad * unit, 1, keep_dims=True) / cols)
         if CENTERED:
-            inner -= tl.sum(grad, 1, keep_dims=True) / cols
+            inner -= _mean(grad, cols)
         result = inner * inverse
         if addend is not None:
             result = result.to(dx.dtype.element_ty).to(tl.float32) + extra.to(tl.float32)

@@ -18,6 +18,12 @@ _FOUR_TO_FP8 = """{{
     mov.b32 word, {{low, high}};
     xor.b32 $0, word, $5;
 }}"""
+_TWO_THROUGH_FP8 = """{{
+    .reg .b16 pair;
+    cvt.rn.satfinite.{0}x2.f32 pair, $2, $1;
+    cvt.rn.f16x2.{0}x2 $0, pair;
+}}"""
+_AS_E4M3, _AS_E5M2 = (tl.constexpr(_TWO_THROUGH_FP8.format(name)) for name in ("e4m3", "e5m2"))
 _TO_E4M3, _TO_E5M2 = (tl.constexpr(_FOUR_TO_FP8.format(name)) for name in ("e4m3", "e5m2"))
 
 
@@ -80,9 +86,16 @@ def block_scales(
 
 @triton.jit
 def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`x.to(dtype).to(tl.float32)`. Rounding in pairs runs at several times the rate."""
-    if _INTERPRETED or dtype != tl.bfloat16:
+    """`x.to(dtype).to(tl.float32)`. Rounding in pairs runs at several times the rate.
+
+    The result passes through 16 bits, where Triton then puts a transposition: that takes an
+    eighth of the trips to shared memory that one of single bytes does.
+    """
+    if _INTERPRETED or not (dtype == tl.bfloat16 or dtype.is_fp8()):
         y = x.to(dtype)
+    elif dtype.is_fp8():
+        CODE: tl.constexpr = _AS_E4M3 if dtype == tl.float8e4nv else _AS_E5M2
+        y = tl.inline_asm_elementwise(CODE, "=r,f,f", [x], tl.float16, True, 2)
     else:
         y = tl.inline_asm_elementwise(_TWO_TO_BF16, "=r,f,f", [x], tl.bfloat16, True, 2)
     return y.to(tl.float32)
