@@ -36,7 +36,9 @@ def _decoded(encoded, dtype):
 def _both_passes(function, x, *parameters):
     x = x.detach().requires_grad_()
     y = function(x)
-    dx, *grads = torch.autograd.grad(y, [x, *parameters], y.detach().tanh().add_(0.5))
+    # A norm's gradient would cancel to rounding noise if dy were the same along a row.
+    dy = y.detach().tanh().add_(torch.linspace(0.25, 1, y.shape[-1]).to(y))
+    dx, *grads = torch.autograd.grad(y, [x, *parameters], dy)
     return [y.detach(), dx], grads
 
 
