@@ -160,6 +160,19 @@ def test_lengths_that_keep_changing_are_not_transcribed(monkeypatch):
     assert not transcribed._known
 
 
+def test_an_autocast_around_backward_lowers_no_precision(both_ways):
+    def run():
+        model, results = build("linear", params_dtype=torch.float32), []
+        for i in range(3):
+            x, dy = (t.float().requires_grad_() for t in data(i))
+            y = model(x)
+            with torch.autocast(DEVICE, torch.bfloat16):
+                results.append(torch.autograd.grad(y, [x, model.weight], dy))
+        return results
+
+    both_ways(run)
+
+
 def test_inference_mode(both_ways):
     def run():
         model = build("mlp")

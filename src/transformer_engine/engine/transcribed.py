@@ -39,9 +39,10 @@ class _Known:
         inputs += given.tensors
         if isinstance(call.sizes, tables.Sizes):
             inputs.append(call.sizes.groups.uploaded)
-        for each in self.transcripts:
-            if done := each(inputs):
-                return done
+        with torch._C._DisableAutocast():
+            for each in self.transcripts:
+                if done := each(inputs):
+                    return done
 
         def with_scales(inputs: list[Any]) -> Any:
             del inputs[count:]
@@ -52,7 +53,8 @@ class _Known:
         self.tries += 1
         setattr(call, slots, given.fresh())  # so that the writer sees each slot being cut
         try:
-            result, kept, written = transcript.transcribe(with_scales, inputs, stows)
+            with torch._C._DisableAutocast():
+                result, kept, written = transcript.transcribe(with_scales, inputs, stows)
         finally:
             setattr(call, slots, given)
         if written is None:
