@@ -31,6 +31,7 @@ class _Current(threading.local):
         self.policy = NO_POLICY  # the region's, and all that compiled code reads
         self.outer: list[Region] = []  # one for each open autocast
         self.skip: Tensor | None = None  # for CUDA graphs: see `Call.skip`
+        self.caches = False  # a graph is being captured that keeps its quantized weights
         self.ledgers = (Ledger(), Ledger())
         self.player: Any = None  # of the checkpoint that is being repeated
         self.phase: bool | None = None  # in `activation_recompute_forward`: whether it repeats

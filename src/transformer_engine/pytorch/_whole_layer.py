@@ -22,7 +22,7 @@ def run(attention: Any, mlp: Any, x: Tensor, angles: Any, *options: Any) -> Tens
 
     `options` are those of `DotProductAttention._plain_rule`.
     """
-    if torch.compiler.is_dynamo_compiling() or recompute.is_possible():
+    if torch.compiler.is_dynamo_compiling() or recompute.is_possible() or current.caches:
         return None
     parts = attention._modules
     qkv, core, proj = parts.get("layernorm_qkv"), parts["core_attention"], parts["proj"]
@@ -32,7 +32,6 @@ def run(attention: Any, mlp: Any, x: Tensor, angles: Any, *options: Any) -> Tens
         and is_unobserved(core, DotProductAttention)
         and is_unobserved(proj, Linear)
         and is_unobserved(mlp, LayerNormMLP)
-        and "_execute" not in qkv.__dict__  # as it is while a graph with cached weights is captured
         and attention.q_norm is None
         and not (qkv.return_layernorm_output or mlp.return_layernorm_output)
         and x.dim() == 3

@@ -16,7 +16,7 @@ from ..engine import context
 from ..engine.context import current
 from ..engine.graphs import capture, order
 from ..engine.graphs.recorder import Recorder
-from ..engine.graphs.rehearsal import Backup, all_sites, scale_tensors
+from ..engine.graphs.rehearsal import Backup, scale_tensors
 from ..engine.graphs.replay import Graphed
 from ..engine.site import Site
 from .quantization import get_default_recipe
@@ -128,19 +128,12 @@ def _device(subjects: Sequence[capture.Subject]) -> torch.device:
 @contextlib.contextmanager
 def _capturing(caches: bool) -> Iterator[None]:
     """With `caches`, all linear modules use their cached weights, whatever their parents pass."""
-
-    def cached(execute: Any, variant: str, x: Tensor, tensors: Any, _: Any, *rest: Any) -> Any:
-        return execute(variant, x, tensors, False, *rest)
-
     with contextlib.ExitStack() as exits:
         if not is_graph_capturing():
             set_capture_start()
             exits.callback(set_capture_end)
-        for site in all_sites() if caches else ():
-            module: Any = getattr(site.weights(), "__self__", None)
-            if hasattr(module, "init_fp8_metadata"):
-                module._execute = functools.partial(cached, module._execute)
-                exits.callback(delattr, module, "_execute")
+        exits.callback(setattr, current, "caches", current.caches)
+        current.caches |= bool(caches)
         yield
 
 

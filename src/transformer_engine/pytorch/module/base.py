@@ -52,6 +52,7 @@ class FP8Meta(dict[str, Any]):
 class TransformerEngineBaseModule(PlannedModule):
     """What `Linear`, `LayerNormLinear`, `LayerNormMLP` and `GroupedLinear` share."""
 
+    _CACHES_WEIGHTS = True
     _SETTINGS = frozenset(
         {
             "eps", "zero_centered_gamma", "activation", "activation_params", "use_bias",

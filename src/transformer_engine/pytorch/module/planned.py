@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...engine.context import current
 from ...engine.plan import blueprint
 from ...engine.run import run
 from ...engine.site import Site
@@ -60,6 +61,7 @@ class PlannedModule(nn.Module):
 
     #: The attributes that `_stages` reads. Setting one makes the blueprints anew.
     _SETTINGS: frozenset[str] = frozenset()
+    _CACHES_WEIGHTS = False  # whether `is_first_microbatch` means anything to it
 
     def __init__(self, gemms: int) -> None:
         super().__init__()
@@ -184,6 +186,8 @@ class PlannedModule(nn.Module):
         self, variant: str, x: Tensor, tensors: list[Any], first: Any = None, sizes: Any = None
     ) -> Sequence[Tensor]:
         first = first if first is None else bool(first)
+        if self._CACHES_WEIGHTS and current.caches:
+            first = False
         return run(self._blueprints[variant], self._site, x, tensors, first, sizes)
 
 
