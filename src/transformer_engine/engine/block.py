@@ -12,8 +12,7 @@ from ..kernels import attention, attention_choice, transcript
 from ..kernels.attention_terms import Extras, Rule
 from . import values
 from .linear import Linear
-from .plan import blueprint, stages_of
-from .policy import CUSTOM, POLICIES
+from .plan import are_pure, blueprint, stages_of
 from .scaling import JoinedSlots
 from .site import Call, Site, begin
 from .stages import Fork, Join, Needs, PureStage, Stage, Tensors
@@ -49,7 +48,7 @@ def joined(heads: str, projection: str, mlp: str, rule: Rule, policy: str) -> st
     """
     stages: list[Stage] = [Fork(exported=False), *stages_of(heads), Attend(rule)]
     stages += [*stages_of(projection)[:-1], Join(imported=False), *stages_of(mlp)]
-    if POLICIES[policy].weight is CUSTOM or not all(stage.is_pure() for stage in stages):
+    if not are_pure(stages, policy):
         return None
     linears = [(i, stage) for i, stage in enumerate(stages) if isinstance(stage, Linear)]
     for gemm, (i, stage) in enumerate(linears):

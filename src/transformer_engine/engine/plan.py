@@ -34,6 +34,11 @@ def stages_of(name: str) -> tuple[Stage, ...]:
     return tuple(stage for part in name.split("\n") for stage in _BLUEPRINTS[part])
 
 
+def are_pure(stages: Sequence[Stage], policy: str) -> bool:
+    """Whether these stages need nothing of a module but its tensors and slots."""
+    return POLICIES[policy].weight is not CUSTOM and all(stage.is_pure() for stage in stages)
+
+
 def plan_for(name: str, policy: str, needs: tuple[bool, ...]) -> "Plan":
     """`needs` says whether the input, and each tensor after it, needs a gradient."""
     plan = _PLANS.get((name, policy, needs))
@@ -57,7 +62,7 @@ class Plan:
         self.steps: list[_Step] = []
         self.residual: int | None = None  # which tensor is shaped as the output is
         self.shapes_outputs = stages[-1].shapes_outputs
-        self.is_pure = POLICIES[policy].weight is not CUSTOM and all(s.is_pure() for s in stages)
+        self.is_pure = are_pure(stages, policy)
         flowing, start = needs[0], 0
         for stage in stages:
             own = slice(start, start + stage.arity)

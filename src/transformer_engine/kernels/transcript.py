@@ -299,19 +299,19 @@ def transcribe(
     return result, kept, writer.finish(result, kept, stows)
 
 
-def _writer() -> Writer | None:
+def active_writer() -> Writer | None:
     return writers.get(threading.get_ident()) if writers else None
 
 
 def forbid() -> None:
     """Say that what runs now follows from more than the tensors' forms."""
-    if writer := _writer():
+    if writer := active_writer():
         writer.is_faithful = False
 
 
 def whole(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, which a transcript calls as it is. Its results may point to `args`."""
-    if not (writer := _writer()):
+    if not (writer := active_writer()):
         return function(*args)
     with _disable_current_modes():
         result = function(*args)
@@ -326,7 +326,7 @@ def whole(function: Callable[..., Any], *args: Any) -> Any:
 def fact(question: Callable[..., Any], *tensors: Tensor) -> Any:
     """`question(*tensors)`, where their forms do not decide it. A transcript asks again."""
     answer = question(*tensors)
-    if writer := _writer():
+    if writer := active_writer():
         writer.guards.append(f"{writer.call(question, *tensors)} == {writer.constant(answer)}")
         writer.is_faithful &= writer.reads <= set(writer.inputs)
         writer.reads = set()

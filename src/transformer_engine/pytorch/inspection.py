@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..engine.watch import Loss
+from ..engine.watch import Loss, Watcher
 from .module.base import TransformerEngineBaseModule
 from .utils import positive
 
@@ -131,7 +131,7 @@ class Inspection:
         return figure
 
 
-class _Watcher:
+class _Watcher(Watcher):
     """Names and counts for one module."""
 
     def __init__(self, inspection: Inspection, names: list[str], every: int) -> None:

@@ -16,7 +16,6 @@ from __future__ import annotations
 import inspect
 import operator
 import struct
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -180,7 +179,7 @@ class Kernel:
         self, it: _Variant, index: int, grid: tuple[int, ...], arguments: dict[str, Any]
     ) -> None:
         """Add a launch to this thread's transcript, if it is writing one."""
-        if (writer := transcript.writers.get(threading.get_ident())) is None:
+        if (writer := transcript.active_writer()) is None:
             return
         values = []
         for name, kind in self.kinds.items():
@@ -201,7 +200,7 @@ class Kernel:
         driver.transcribe(writer, it.function, it.layout, index, [*config, *passed])
 
     def simulate(self, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
-        if (writer := transcript.writers.get(threading.get_ident())) is None:
+        if (writer := transcript.active_writer()) is None:
             return self.interpret(grid, arguments)
         writer.write(writer.call(self.simulate, grid, arguments))
         with _disable_current_modes():

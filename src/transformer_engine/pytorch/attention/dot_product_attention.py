@@ -13,17 +13,13 @@ from ...engine import attention, context_parallel
 from ...engine import attention_masks as masks
 from ...kernels.attention_choice import selection as _attention_backends
 from ...kernels.attention_terms import UNBOUNDED, Extras, Rule, sizes
+from ..module.planned import NoExtraState
+from ..utils import one_of
 from .inference import QKV_FORMATS, InferenceParams
 
 _BIAS_TYPES = "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"
 _SOFTMAX_TYPES = "vanilla", "off-by-one", "learnable"
 _DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
-
-
-def _one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
-    return value
 
 
 def _softcap(value: float) -> float:
@@ -32,7 +28,7 @@ def _softcap(value: float) -> float:
     return float(value)
 
 
-class DotProductAttention(torch.nn.Module):
+class DotProductAttention(NoExtraState):
     """Scaled dot-product attention, whose memory grows linearly with the sequence.
 
     Args:
@@ -104,16 +100,16 @@ class DotProductAttention(torch.nn.Module):
         self.num_attention_heads, self.num_gqa_groups = heads, groups
         self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v = channels
         self.attention_dropout = float(attention_dropout)
-        self.qkv_format = _one_of("qkv_format", qkv_format, QKV_FORMATS)
+        self.qkv_format = one_of("qkv_format", qkv_format, QKV_FORMATS)
         self.attn_mask_type = masks.mask_type_of(attn_mask_type)
         self.window_size = masks.window_of(self.attn_mask_type, window_size)
         self.sequence_parallel = sequence_parallel
         self.get_rng_state_tracker = get_rng_state_tracker
         self.tp_group = tp_group
         self.layer_number = 1 if layer_number is None else layer_number
-        self.attention_type = _one_of("attention_type", attention_type, ("self", "cross"))
+        self.attention_type = one_of("attention_type", attention_type, ("self", "cross"))
         self.softmax_scale = channels[0] ** -0.5 if softmax_scale is None else float(softmax_scale)
-        self.softmax_type = _one_of("softmax_type", softmax_type, _SOFTMAX_TYPES)
+        self.softmax_type = one_of("softmax_type", softmax_type, _SOFTMAX_TYPES)
         self.return_max_logit = bool(return_max_logit)
         self.bottom_right_diagonal = bottom_right_diagonal
         self.softcap = _softcap(softcap)
@@ -156,21 +152,11 @@ class DotProductAttention(torch.nn.Module):
                 f"cp_comm_type='a2a+p2p'; use one of {context_parallel.COMM_TYPES}"
             )
         if cp_group is not None or cp_comm_type is not None:
-            _one_of("cp_comm_type", cp_comm_type, context_parallel.COMM_TYPES)
+            one_of("cp_comm_type", cp_comm_type, context_parallel.COMM_TYPES)
         if cp_group is not None and not isinstance(cp_group, dist.ProcessGroup):
             raise TypeError(f"cp_group must be a process group or None, got {cp_group!r}")
         self.cp_group, self.cp_comm_type = cp_group, cp_comm_type
         self.cp_global_ranks, self.cp_stream = cp_global_ranks, cp_stream
-
-    def get_extra_state(self) -> Tensor:
-        """Attention keeps no FP8 scales, so this is empty."""
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-
-    def set_extra_state(self, state: Any) -> None:
-        """Accept what NVIDIA's library wrote, unread: it holds only scales for FP8 attention."""
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        super()._load_from_state_dict({f"{prefix}_extra_state": None, **state_dict}, prefix, *args)
 
     def forward(
         self,
@@ -221,10 +207,10 @@ class DotProductAttention(torch.nn.Module):
             raise NotImplementedError("fp8_output=True needs FP8 attention, which is not built")
         layout, mask_type = self.qkv_format, self.attn_mask_type
         if qkv_format is not None:
-            layout = _one_of("qkv_format", qkv_format, QKV_FORMATS)
+            layout = one_of("qkv_format", qkv_format, QKV_FORMATS)
         if attn_mask_type is not None:
             mask_type = masks.mask_type_of(attn_mask_type)
-        bias_type = _one_of("core_attention_bias_type", core_attention_bias_type, _BIAS_TYPES)
+        bias_type = one_of("core_attention_bias_type", core_attention_bias_type, _BIAS_TYPES)
         q, k, v = self._checked(query_layer, key_layer, value_layer, layout)
         cached = inference_params is not None
         rule = self._rule(

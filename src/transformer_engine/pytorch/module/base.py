@@ -162,6 +162,12 @@ class TransformerEngineBaseModule(PlannedModule):
         size = positive(name, size)
         return divide(name, size, "tp_size", self.tp_size) if is_split else size
 
+    def _set_features(self, in_features: int, out_features: int, parallel_mode: str | None) -> None:
+        self.parallel_mode = one_of("parallel_mode", parallel_mode, (None, "column", "row"))
+        self.in_features = self._shard("in_features", in_features, parallel_mode == "row")
+        self.out_features = self._shard("out_features", out_features, parallel_mode == "column")
+        self._features = self.in_features
+
     def _linear_stage(self, gemm: int, mode: str | None, biased: bool) -> linear.Linear:
         rows = self._part_rows[gemm]
         options: dict[str, Any] = dict(

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...engine.experts import Experts
 from ...engine.stages import Stage
 from ...engine.stored_plans import StoredExperts
-from ..utils import DEFAULT_DEVICE, one_of, positive, resolve_device
+from ..utils import DEFAULT_DEVICE, positive, resolve_device
 from .base import TransformerEngineBaseModule
 from .planned import PLAIN, resolve_dtype
 
@@ -54,15 +54,12 @@ class GroupedLinear(TransformerEngineBaseModule):
             delay_wgrad_compute=delay_wgrad_compute, save_original_input=save_original_input,
         )  # fmt: skip
         self.num_gemms = num_gemms
-        self.parallel_mode = one_of("parallel_mode", parallel_mode, (None, "column", "row"))
+        self._set_features(in_features, out_features, parallel_mode)
         if parallel_mode == "row" and self.tp_size > 1 and bias and not return_bias:
             raise ValueError(
                 "with parallel_mode='row', every rank would add the bias before the sum over "
                 "ranks: set bias=False or return_bias=True"
             )
-        self.in_features = self._shard("in_features", in_features, parallel_mode == "row")
-        self.out_features = self._shard("out_features", out_features, parallel_mode == "column")
-        self._features = self.in_features
         device = resolve_device(device)
         where = dict(device=device, dtype=resolve_dtype(params_dtype))
         for i in range(num_gemms):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...engine.stages import Stage
 from ...engine.stored_plans import Emit
-from ..utils import DEFAULT_DEVICE, divide, either_dtype, one_of, resolve_device
+from ..utils import DEFAULT_DEVICE, divide, either_dtype, resolve_device
 from .base import TransformerEngineBaseModule
 from .planned import PLAIN, resolve_dtype
 
@@ -26,10 +26,7 @@ class _OneGemm(TransformerEngineBaseModule):
         init_method: Callable[[Tensor], Any] | None,
         **where: Any,
     ) -> None:
-        self.parallel_mode = one_of("parallel_mode", parallel_mode, (None, "column", "row"))
-        self.in_features = self._shard("in_features", in_features, parallel_mode == "row")
-        self.out_features = self._shard("out_features", out_features, parallel_mode == "column")
-        self._features = self.in_features
+        self._set_features(in_features, out_features, parallel_mode)
         parts = [("weight", "bias", self.out_features)]
         if split is not None:
             parts = [
