@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 
 from support import DEVICE, relative_error
 from support.encodings import SCHEMES, operand, randn, slot_for, values
-from transformer_engine.kernels import cast, fused, grouped
+from transformer_engine.kernels import backend, cast, fused, gpu, grouped
 from transformer_engine.kernels.activation import ACTIVATIONS
 from transformer_engine.kernels.cast import Prologue
 from transformer_engine.kernels.formats import E5M2, HIGH_PRECISION, Scheme, Want
@@ -63,6 +65,42 @@ def test_large_products_split_their_sums(pair, rows, extra):
     exact = exact if addend is None else exact + addend
     out = {"totals": addend, "out": torch.empty(rows, 2304, dtype=dtype, device=DEVICE)}.get(extra)
     assert relative_error(gemm(product, addend, out), exact) < 5e-4  # unsplit, it is about 2e-3
+
+
+def uneven(rows, depth):
+    """Each block has a magnitude of its own, so that a misplaced scale shows."""
+    by_tile = torch.rand(-(-rows // 128), -(-depth // 128), device=DEVICE).mul(4).exp2()
+    by_tile = by_tile.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :depth]
+    by_row = torch.rand(rows, 1, device=DEVICE).mul(4).exp2()
+    return (randn(rows, depth) * by_tile * by_row / 256).bfloat16()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pair", PAIRS[:3])
+@pytest.mark.parametrize(("rows", "cols", "depth"), [(4101, 2000, 8201), (1345, 1824, 100)])
+@pytest.mark.parametrize("extra", ["", "bias", "residual", "totals"])
+def test_hoppers_kernel_against_float64(pair, rows, cols, depth, extra):
+    left, right = (SCHEMES[name] for name in pair.split())
+    a, b = operand(uneven(rows, depth), left), operand(uneven(cols, depth), right)
+    if backend.chip_of(a.data).arch != 90:
+        pytest.skip("needs Hopper")
+    dtype = torch.float32 if extra == "totals" else torch.float16
+    bias = randn(cols) if extra == "bias" else None
+    addend = randn(rows, cols, dtype=dtype) if extra in ("residual", "totals") else None
+    exact = values(a) @ values(b).t() + sum(t for t in (bias, addend) if t is not None)
+    with (
+        mock.patch("transformer_engine.kernels.gemm._suits_cublas", return_value=False),
+        mock.patch.object(gpu.hopper, "gemm", wraps=gpu.hopper.gemm) as kernel,
+    ):
+        y = gemm(Product(a, b, dtype, True, bias), addend, addend if extra == "totals" else None)
+    kernel.assert_called_once()
+    assert relative_error(y, exact) < 5e-4
+
+
+@pytest.mark.gpu
+def test_large_unsplit_products():
+    product, exact = product_of("given given", 4101, 2000, 8208, split=False, bias=randn(2000))
+    assert relative_error(gemm(product), exact) < 4e-3
 
 
 def assert_close_encodings(actual, expected):

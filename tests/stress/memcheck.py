@@ -14,12 +14,14 @@ from support.tour import STOPS
 
 #: No size fills a tile. The second has the widths that Hopper's fused GEMM takes.
 SHAPES = (3, 43, 70), (3, 43, 160)
+#: That GEMM takes products with no activation only if they are large.
+LARGE = 3, 433, 1232
 
 if __name__ == "__main__":
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") != "1":
         sys.exit("set PYTORCH_NO_CUDA_MEMORY_CACHING=1: the caching allocator hides stray accesses")
     for name in sys.argv[1:] or STOPS:
-        for shape in SHAPES:
+        for shape in (*SHAPES, LARGE) if name.startswith("multiply") else SHAPES:
             STOPS[name](torch.randn(shape, dtype=torch.bfloat16).cuda())
             torch.cuda.synchronize()
         print("ran", name, flush=True)

@@ -5,12 +5,17 @@ from torch import Tensor
 
 from . import gpu
 from .activation import Activation
+from .backend import Chip
 from .cast import Prologue, cast, per_tensor
-from .formats import Encoded, Slot, Want
+from .formats import PER_TENSOR, Encoded, Slot, Want
 from .gemm import Product, gemm, hopper_for, is_short
 
 #: From this depth on, a tile's multiplications last long enough to hide a gated gradient.
 GATED_DEPTH = 8192
+
+
+def _fusing_chip(product: Product) -> Chip | None:
+    return hopper_for(product) if product.a.scheme.scaling in PER_TENSOR else None
 
 
 def gemm_activation(
@@ -19,7 +24,7 @@ def gemm_activation(
     """Write the product to `z`, and encode its activation."""
     scaling, prologue = want.scheme.scaling, Prologue("activation", None, activation)
     rows, cols = z.shape[0], prologue.width(z)
-    chip = hopper_for(product)
+    chip = _fusing_chip(product)
     if chip is None or cols % 16 or not (scaling == "tensor" or (scaling == "given" and want.row)):
         return cast(gemm(product, out=z), want, slot, prologue)
     if scaling == "tensor":  # its scale is not known until the last tile is done
@@ -35,7 +40,7 @@ def gemm_activation_gradient(
     product: Product, z: Tensor, activation: Activation, want: Want, slot: Slot
 ) -> Encoded:
     """Encode the gradient of an activation at `z`. The product is that of its output."""
-    chip = hopper_for(product)
+    chip = _fusing_chip(product)
     fits = want.scheme.scaling == "given" and want.row and z.is_contiguous()
     shallow = activation.gated and product.a.data.shape[1] < GATED_DEPTH
     if chip is None or not fits or (shallow and not is_short(product, chip)):

@@ -39,17 +39,11 @@ def gemm(product: Product, addend: Tensor | None = None, out: Tensor | None = No
     if chip and a.data.shape[1]:
         if not is_native(a, b):
             return _emulated(product, addend, out, chip)
-        if addend is not None and (y := _with_epilogue(product, addend, out)) is not None:
-            return y
-        if not is_short(product, chip) and _suits_cublas(product, out, chip):
+        hopper = _suits_hopper(product, addend, out, chip)
+        ours = is_short(product, chip) or (hopper and _beats_cublas(product, addend, chip))
+        if not ours and _suits_cublas(product, out, chip):
             return _cublas(product, addend, out)
-        rows, cols = len(a.data), len(b.data)
-        fills = addend is None and not gpu.gemm.is_small(rows, cols, chip)
-        if fills and (out is None or out.is_contiguous()) and hopper_for(product):
-            out = a.data.new_empty((rows, cols), dtype=dtype) if out is None else out
-            gpu.hopper.gemm(product, chip, out)
-            return out
-        return gpu.gemm.gemm(product, addend, out, chip)
+        return (_hopper if hopper else gpu.gemm.gemm)(product, addend, out, chip)
     if a.data.is_meta:
         return (
             a.data.new_empty((a.data.shape[0], b.data.shape[0]), dtype=dtype)
@@ -82,9 +76,13 @@ def is_short(product: Product, chip: Chip) -> bool:
     rows, depth = a.data.shape
     if chip.arch != 90:  # our tiles are tuned for Hopper alone
         return a.scale is not None and rows * cols * depth < 2**30
-    waves = ceil_div(ceil_div(rows, 128) * ceil_div(cols, 256), chip.processors)
     slower = 2 if a.scheme.scaling in ("block", "tile") else 1
-    return slower * waves * ceil_div(depth * a.data.itemsize, 128) <= SHORT
+    return slower * _waves(rows, cols, chip) * ceil_div(depth * a.data.itemsize, 128) <= SHORT
+
+
+def _waves(rows: int, cols: int, chip: Chip) -> int:
+    """The 128x256 tiles that the busiest processor gets."""
+    return ceil_div(ceil_div(rows, 128) * ceil_div(cols, 256), chip.processors)
 
 
 def hopper_for(product: Product, dtypes: tuple[torch.dtype, ...] = _HALVES) -> Chip | None:
@@ -96,20 +94,41 @@ def hopper_for(product: Product, dtypes: tuple[torch.dtype, ...] = _HALVES) -> C
     (rows, depth), cols = a.data.shape, b.data.shape[0]
     # A tile's offsets must fit 32 bits.
     fits = 0 < rows < 2**24 and 0 < cols < 2**23 and cols % 16 == 0 and depth > 0
-    return chip if fits and a.scheme.scaling in PER_TENSOR and is_native(a, b) else None
+    return chip if fits and a.scheme.scaling != "tile" and is_native(a, b) else None
 
 
-def _with_epilogue(product: Product, addend: Tensor, out: Tensor | None) -> Tensor | None:
-    accumulates = addend is out
-    chip = hopper_for(product, (torch.float32,) if accumulates else _HALVES)
-    if chip is None or not addend.is_contiguous() or addend.dtype != product.dtype:
-        return None
-    if accumulates:
+def _suits_hopper(product: Product, addend: Tensor | None, out: Tensor | None, chip: Chip) -> bool:
+    a, b, dtype, _, _ = product
+    if gpu.gemm.is_small(len(a.data), len(b.data), chip):  # our other kernel has smaller tiles
+        return False
+    if addend is None:
+        return (out is None or out.is_contiguous()) and bool(hopper_for(product))
+    if not addend.is_contiguous() or addend.dtype != dtype:
+        return False
+    if out is None:
+        return bool(hopper_for(product))
+    return addend is out and bool(hopper_for(product, (torch.float32,)))
+
+
+def _beats_cublas(product: Product, addend: Tensor | None, chip: Chip) -> bool:
+    """cuBLAS has more sizes of tile and is faster at two kinds of sum, but cannot add."""
+    a, b, _, split, _ = product
+    rows, cols = len(a.data), len(b.data)
+    busy = rows * cols / (_waves(rows, cols, chip) * chip.processors * 128 * 256)
+    if addend is not None:
+        return busy > 0.8
+    scaling = b.scheme.scaling
+    return busy > 0.93 and (not split if scaling in PER_TENSOR else scaling == "tile")
+
+
+def _hopper(product: Product, addend: Tensor | None, out: Tensor | None, chip: Chip) -> Tensor:
+    if out is not None and addend is out:
         gpu.hopper.gemm(product, chip, out, kind="accumulate")
-    elif out is None:
-        gpu.hopper.gemm(product, chip, out := torch.empty_like(addend), addend)
-    else:
-        return None
+        return out
+    if out is None:
+        a, b = product.a.data, product.b.data
+        out = a.new_empty((len(a), len(b)), dtype=product.dtype)
+    gpu.hopper.gemm(product, chip, out, addend)
     return out
 
 

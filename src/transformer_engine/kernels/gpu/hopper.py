@@ -1,4 +1,4 @@
-"""Hopper's per-tensor FP8 GEMM, whose epilogue runs beside the next tile's multiplications.
+"""Hopper's FP8 GEMM, whose epilogue runs beside the next tile's multiplications.
 
 A program stays on its processor and has four roles, which meet at barriers in shared memory:
 
@@ -6,7 +6,7 @@ A program stays on its processor and has four roles, which meet at barriers in s
 
 Each multiplier has 64 of the rows, so one can add up partial sums while the other multiplies.
 The finisher does whatever follows the GEMM, in blocks of 64x64: a residual, or an activation or
-its gradient and then a cast to both orientations.
+its gradient and then a cast to both orientations. Block scales go round the ring with their tiles.
 """
 
 from __future__ import annotations
@@ -18,28 +18,30 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from ..activation import Activation
 from ..backend import Chip
-from ..formats import NO_SLOT, Encoded, Slot
+from ..formats import BLOCKS, NO_SLOT, Encoded, Slot
 from ..gemm import Product
 from . import activation, scales, sums
 from .cast import NO_ACTIVATION, NOTHING
 from .gemm import tile_at
-from .launch import Count, Pointer, Scalars, Size, Tiles, kernel
+from .launch import Count, Pointer, Scalars, Size, Stride, Tiles, kernel
 
 AVAILABLE = not triton.knobs.runtime.interpret  # Gluon has no interpreter
 BAND = 16  # tiles down, which share the columns that they read
 STAGES = tl.constexpr(3)
 _OPERANDS = tl.constexpr(gl.NVMMASharedLayout(128, 8))
 _ROUNDED = tl.constexpr(gl.NVMMASharedLayout(128, 16))
+_FACTORS = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _HALF = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 _WIDE = tl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 # Triton 3.9 has only the first names, and 3.6 only the second.
 _SHARED = gl.shared_memory_descriptor
 _reinterpret = getattr(_SHARED, "reinterpret", None) or _SHARED._reinterpret
 _load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_load_elements = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.constexpr_function
@@ -77,8 +79,24 @@ def _next(stage: tl.tensor, phase: tl.tensor) -> tl.tuple:
 
 
 @gluon.jit
-def _loader(a: tl.tensor, b: tl.tensor, ring: tl.tuple, shape: tl.tuple) -> None:
-    a_tiles, b_tiles, loaded, consumed = ring
+def _load_factors(
+    to: tl.tensor, source: tl.tuple, k: tl.tensor, start: tl.tensor, end: tl.tensor,
+    SHARING: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fill `to` with the block scales of the rows from `start` on, or with the one they share."""
+    at, down, across = source
+    i = gl.arange(0, to.shape[0], gl.BlockedLayout([1], [32], [1], [0])) // SHARING
+    at += (k // 128).to(gl.int64) * across + (start // SHARING).to(gl.int64) * down
+    _load_elements(to, at + i * down, i < end - start)
+
+
+@gluon.jit
+def _loader(
+    a: tl.tensor, b: tl.tensor, a_scales: tl.tuple, b_scales: tl.tuple,
+    ring: tl.tuple, shape: tl.tuple, SHARING: tl.constexpr,
+) -> None:  # fmt: skip
+    a_tiles, b_tiles, a_factors, b_factors, loaded, consumed = ring
+    rows, cols = shape[0], shape[1]
     lefts = _reinterpret(a_tiles, a.dtype, [STAGES, 128, 128], _OPERANDS)
     stage, phase = 0, 1
     for index in range(gl.program_id(0), _count(shape), gl.num_programs(0)):
@@ -86,6 +104,12 @@ def _loader(a: tl.tensor, b: tl.tensor, ring: tl.tuple, shape: tl.tuple) -> None
         for k in range(0, shape[2], 128):
             mbarrier.wait(consumed.index(stage), phase)
             done = loaded.index(stage)
+            if SHARING:
+                for half in gl.static_range(2):
+                    to, start = 2 * stage + half, second if half else first
+                    _load_factors(a_factors.index(to), a_scales, k, top + 64 * half, rows, 1)
+                    _load_factors(b_factors.index(to), b_scales, k, start, cols, SHARING)
+                async_copy.mbarrier_arrive(done)
             mbarrier.expect(done, 3 * 128 * 128)
             _load_tile(a, [top, k], done, lefts.index(stage))
             _load_tile(b, [first, k], done, b_tiles.index(2 * stage))
@@ -98,6 +122,23 @@ def _partial(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     unused = gl.zeros([64, 128], gl.float32, _HALF)
     product = hopper.warpgroup_mma(a, b, unused, use_acc=False, is_async=True)
     return hopper.warpgroup_mma_wait(0, deps=(product,))
+
+
+@gluon.jit
+def _add_scaled(
+    acc: tl.tensor, a: tl.tensor, b: tl.tensor, each_row: tl.tensor, b_factors: tl.tensor,
+    SHARING: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if SHARING == 1:
+        partial = _partial(a, b) * each_row[:, None]
+        factor = b_factors.load(gl.SliceLayout(0, _HALF))[None, :]
+    else:
+        factor = (each_row * b_factors.load(gl.SliceLayout(1, _HALF)))[:, None]
+        partial = _partial(a, b)
+    # The compiler would move a plain sum past the next product, and run out of registers.
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [partial, factor, acc], gl.float32, False, 1
+    )
 
 
 @gluon.jit
@@ -122,9 +163,10 @@ def _deliver(
 @gluon.jit
 def _multiplier(
     ring: tl.tuple, handover: tl.tuple, shape: tl.tuple, terms: tl.tuple,
-    bias: tl.tensor, totals: tl.tensor, SPLIT: tl.constexpr, WHICH: tl.constexpr,
+    bias: tl.tensor, totals: tl.tensor,
+    SPLIT: tl.constexpr, SHARING: tl.constexpr, WHICH: tl.constexpr,
 ) -> None:  # fmt: skip
-    a_tiles, b_tiles, loaded, consumed = ring
+    a_tiles, b_tiles, a_factors, b_factors, loaded, consumed = ring
     rounded, ready, finished = handover
     rows, cols, depth = shape[0], shape[1], shape[2]
     a_scale, b_scale, width = terms
@@ -137,7 +179,15 @@ def _multiplier(
             a = a_tiles.index(2 * stage + WHICH)
             b_left = b_tiles.index(2 * stage).permute((1, 0))
             b_right = b_tiles.index(2 * stage + 1).permute((1, 0))
-            if SPLIT:
+            if SHARING:
+                each_row = a_factors.index(2 * stage + WHICH).load(gl.SliceLayout(1, _HALF))
+                left = _add_scaled(left, a, b_left, each_row, b_factors.index(2 * stage), SHARING)
+                mbarrier.wait(loaded.index(stage), phase)  # keeps ptxas from mixing the halves
+                right = _add_scaled(
+                    right, a, b_right, each_row, b_factors.index(2 * stage + 1), SHARING
+                )
+                mbarrier.arrive(consumed.index(stage))
+            elif SPLIT:
                 left += _partial(a, b_left)
                 last = _partial(a, b_right)
                 mbarrier.arrive(consumed.index(stage))
@@ -149,7 +199,7 @@ def _multiplier(
                 mbarrier.arrive(consumed.index(stage))
             stage, phase = _next(stage, phase)
 
-        alpha = gl.load(a_scale) * gl.load(b_scale)
+        alpha = 1.0 if SHARING else gl.load(a_scale) * gl.load(b_scale)
         top, first, second = _corner(index, shape)
         if totals is None:
             mbarrier.wait(finished.index(WHICH), turn)
@@ -270,9 +320,10 @@ def _finisher(
                 gl.store(out + corner + within, y, mask)
             elif KIND != "accumulate":
                 if KIND == "activation":
-                    gl.store(out + corner + within, y, mask)
+                    # Backward is the next to need these, so they should not crowd the L2 cache.
+                    gl.store(out + corner + within, y, mask, cache_modifier=".cs")
                     if GATED:
-                        gl.store(out + (corner + cols) + within, twin, mask)
+                        gl.store(out + (corner + cols) + within, twin, mask, cache_modifier=".cs")
                         v = activation.gated(
                             y.to(gl.float32), twin.to(gl.float32), FUNCTION, ALPHA, LIMIT, OFFSET
                         )
@@ -308,13 +359,21 @@ def _hopper_gemm(
     out: Pointer, other: Pointer, row: Pointer, col: Pointer, partials: Pointer,
     given: Scalars, amax: Scalars, scale_inv: Scalars,
     rows: Count, cols: Size, depth: Count, col_width: Size, band: Count,
-    BF16: tl.constexpr, SPLIT: tl.constexpr, KIND: tl.constexpr,
+    a_down: Stride, a_across: Count, b_down: Stride, b_across: Count,
+    BF16: tl.constexpr, SPLIT: tl.constexpr, SHARING: tl.constexpr, KIND: tl.constexpr,
     FUNCTION: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
     OFFSET: tl.constexpr, REGISTERS: tl.constexpr, HEIGHT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`cols` is the product's width, or half of it before a gated activation."""
+    """`cols` is the product's width, or half of it before a gated activation.
+
+    SHARING rows of `b` have one block scale, and each row of `a` its own; 0 is per-tensor scaling.
+    """
     a_tiles = gl.allocate_shared_memory(a.dtype, [2 * STAGES, 64, 128], _OPERANDS)
     b_tiles = gl.allocate_shared_memory(b.dtype, [2 * STAGES, 128, 128], _OPERANDS)
+    a_factors = gl.allocate_shared_memory(gl.float32, [2 * STAGES, 64], _FACTORS)
+    # A shared scale is repeated for each of a multiplier's rows.
+    FACTORS: tl.constexpr = 128 if SHARING == 1 else 64
+    b_factors = gl.allocate_shared_memory(gl.float32, [2 * STAGES, FACTORS], _FACTORS)
     rounded = gl.allocate_shared_memory(gl.bfloat16 if BF16 else gl.float16, [4, 64, 128], _ROUNDED)
     loaded = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     consumed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -333,19 +392,21 @@ def _hopper_gemm(
         shape, terms = (rows, cols, depth, 128, cols, band), (a_scale, b_scale, 2 * cols)
     else:
         shape, terms = (rows, cols, depth, 256, 128, band), (a_scale, b_scale, cols)
-    ring, handover = (a_tiles, b_tiles, loaded, consumed), (rounded, ready, finished)
+    ring = a_tiles, b_tiles, a_factors, b_factors, loaded, consumed
+    handover = rounded, ready, finished
+    a_scales, b_scales = (a_scale, a_down, a_across), (b_scale, b_down, b_across)
     gl.warp_specialize(
         [
             (_finisher, (
                 handover, shape, out, other, row, col, partials, given, amax, scale_inv, col_width,
                 KIND, FUNCTION, GATED, ALPHA, LIMIT, OFFSET, HEIGHT,
             )),
-            (_multiplier, (ring, handover, shape, terms, bias, totals, SPLIT, 0)),
-            (_multiplier, (ring, handover, shape, terms, bias, totals, SPLIT, 1)),
-            (_loader, (a, b, ring, shape)),
+            (_multiplier, (ring, handover, shape, terms, bias, totals, SPLIT, SHARING, 0)),
+            (_multiplier, (ring, handover, shape, terms, bias, totals, SPLIT, SHARING, 1)),
+            (_loader, (a, b, a_scales, b_scales, ring, shape, SHARING)),
         ],
         [4, 4, 1],
-        [REGISTERS, REGISTERS, 24],
+        [REGISTERS, REGISTERS, 40 if SHARING else 24],
     )  # fmt: skip
 
 
@@ -360,8 +421,15 @@ def gemm(
     - "accumulate": add it to `out`, which is float32.
     - "activation": write it to `out`, and its activation to `encoded`.
     - "gradient": as the gradient of the activation of `other`, write that of `other` to `encoded`.
+
+    The last two need per-tensor scales.
     """
-    (_, a, a_scale, _), (_, b, b_scale, _), dtype, split, bias = product
+    (_, a, a_scale, _), (b_scheme, b, b_scale, _), dtype, split, bias = product
+    assert a_scale is not None and b_scale is not None
+    sharing, strides, registers = 0, [0, 0, 0, 0], 208 if split else 168
+    if b_scheme.scaling in BLOCKS:
+        sharing, strides = BLOCKS[b_scheme.scaling][0], [*a_scale.stride(), *b_scale.stride()]
+        split, registers = True, 216
     (rows, depth), cols, advance = a.shape, b.shape[0], 256
     if kind == "activation" and function.gated:
         cols, advance = cols // 2, 128
@@ -375,8 +443,8 @@ def gemm(
         a_scale, b_scale, bias, *((out, None) if kind == "accumulate" else (None, out)), other,
         row and row.data, col and col.data, partials, slot.scale, slot.amax,
         row and row.scale,
-        rows, cols, depth, col.data.shape[1] if col else 0, BAND,
-        dtype != torch.float16, split, kind, *function, 208 if split else 168, height, maxnreg=128,
+        rows, cols, depth, col.data.shape[1] if col else 0, BAND, *strides,
+        dtype != torch.float16, split, sharing, kind, *function, registers, height, maxnreg=128,
     )  # fmt: skip
     if partials is not None and totals is not None:
         sums.add_rows(partials, totals)
