@@ -162,16 +162,16 @@ def _cast(
         )  # fmt: skip
 
 
-def _tiling(scaling: str, prologue: Prologue, writes: bool) -> tuple[int, int]:
-    """A program's columns and warps."""
+def _tiling(scaling: str, prologue: Prologue, writes: bool) -> tuple[int, int, int | None]:
+    """A program's columns and warps, and a limit on registers that lets another run beside it."""
     doubles = prologue.doubles()
     if scaling == "block":
-        return 128, 4 if prologue is IDENTITY else 8
+        return (128, 4, 168) if prologue is IDENTITY else (128, 8, 128)
     if scaling == "tile" or not (writes or doubles):
-        return 128, 8
+        return 128, 8, None
     if doubles and scaling != "none":
-        return 32, 8
-    return 64, 4 if prologue is IDENTITY else 8
+        return 32, 4, 128
+    return 64, 4 if prologue is IDENTITY else 8, None
 
 
 def encode(
@@ -210,7 +210,7 @@ def encode(
         partials = x.new_empty((tiles, totals.shape[-1]), dtype=torch.float32)
 
     blocks = scaling == "block" or scaling == "tile"
-    width, warps = _tiling(scaling, prologue, row is not None or col is not None)
+    width, warps, registers = _tiling(scaling, prologue, row is not None or col is not None)
     programs = tiles * -(-cols // width)
     if not programs and row_scale is not None:
         row_scale.fill_(1.0)
@@ -220,7 +220,8 @@ def encode(
         rows, cols, *x.stride(), row_width, col_width, slot_stride,
         kind, prologue.rounds(scheme) if rounds is None else rounds, centered, plus_one, *function,
         scaling, LARGEST[scheme.dtype], scheme.power_of_2, scheme.epsilon,
-        _BLOCK_CEILINGS[x.dtype if blocks else torch.float32], count, width, num_warps=warps,
+        _BLOCK_CEILINGS[x.dtype if blocks else torch.float32], count, width,
+        num_warps=warps, maxnreg=registers,
     )  # fmt: skip
     if partials is not None and totals is not None:
         if offsets is None:
