@@ -193,6 +193,18 @@ def test_prologues_match_the_reference(name, kind, cols, triton_path):
     assert not want.sums or relative_error(actual.sums, expected.sums) < 3e-3
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["given", "tensor", "block"])
+@pytest.mark.parametrize("kind", [None, "swiglu'"])
+def test_exact_bytes_when_programs_share_a_processor(name, kind):
+    x, want = randn(4100, 7168), Want(SCHEMES[name], col=True)
+    prologue = prologue_named(kind, x) if kind else cast.IDENTITY
+    actual = cast.cast(x, want, slot_for(want.scheme), prologue)
+    unfused = cast.compute(x, prologue) if kind else x
+    with simulate.reference():
+        assert_same_bytes(actual, cast.cast(unfused, want, slot_for(want.scheme)))
+
+
 def test_stochastic_rounding_is_unbiased_and_follows_the_seed(either_path):
     x = torch.tensor([6.0, 0.1, 0.6, -1.3, 2.25, 3.5, -4.5, 5.5] * 2, device=DEVICE).repeat(512, 8)
     want = Want(Scheme("nv", E2M1, stochastic=True))
