@@ -17,12 +17,12 @@ from .... import _torch_private as private
 from ..trace.program import Program
 
 CELL = 128  # bytes set aside for each argument: enough for a tensor map
-MAX_ARGUMENTS = 96
+MAX_ARGUMENTS = 112
 #: The layout of CUlaunchConfig (grid, block, shared memory, stream, no attributes), as one cell.
 CONFIG_FORMAT = "<7I4xQ88x"
 
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
-_MAP_ARGUMENTS = struct.Struct("<3Q4I")  # a tensor map's sizes, stride, block and element strides
+_MAP_ARGUMENTS = struct.Struct("<5Q5Q5I5I")  # a tensor map's sizes, strides, block and steps
 _L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType: a copy only needs the width
 
@@ -77,16 +77,52 @@ def tensor_map(
     swizzle: int,
 ) -> bytes:
     """Describe a matrix to the copy engine. The allocator repeats addresses from step to step."""
-    room, at = _scratch.room, _scratch.parts
-    _MAP_ARGUMENTS.pack_into(room, 0, shape[1], shape[0], stride * itemsize, *block[::-1], 1, 1)
+    return _encode(index, address, shape, (stride,), itemsize, block, swizzle)
+
+
+@functools.lru_cache(maxsize=8192)
+def heads_map(
+    index: int,
+    address: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    itemsize: int,
+    block: tuple[int, ...],
+    swizzle: int,
+) -> bytes:
+    """Describe [batch, heads, tokens, channels] so that a copy can stop at any token.
+
+    The copy engine clips a tile only at the end of a dimension. So tokens get two: the token at
+    which the copy stops, and the tile's worth of rows before that. To copy n rows from token t, a
+    kernel asks for [batch, head, t + n, tile rows - n, 0]. The rows past n then read as zeros, and
+    are not written. The map starts a tile before the tensor, but such a copy stays inside it.
+    """
+    batch, heads, tokens, channels = shape
+    rows = block[3]
+    # The stride of a dimension of 1 can be anything, and the driver checks them all.
+    item, head, token = (stride if n > 1 else 16 for n, stride in zip(shape[:3], strides))
+    sizes, start = (batch, heads, tokens + 1, rows, channels), address - rows * token * itemsize
+    return _encode(index, start, sizes, (item, head, token, token), itemsize, block, swizzle)
+
+
+def _encode(
+    index: int, address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int,
+    block: Sequence[int], swizzle: int,
+) -> bytes:  # fmt: skip
+    """`strides` leaves out the last dimension's. The driver lists dimensions from the last."""
+    room, at, unused = _scratch.room, _scratch.parts, (0,) * (5 - len(shape))
+    _MAP_ARGUMENTS.pack_into(
+        room, 0, *shape[::-1], *unused, *[n * itemsize for n in strides[::-1]], 0, *unused,
+        *block[::-1], *unused, 1, 1, 1, 1, 1,
+    )  # fmt: skip
     is_bound = _scratch.has_context and index == private.current_device()
     with contextlib.nullcontext() if is_bound else _under(index):
         status = _cuda().cuTensorMapEncodeTiled(
-            at[0], _UNSIGNED_OF_SIZE[itemsize], 2, c_void_p(address), *at[1:],
+            at[0], _UNSIGNED_OF_SIZE[itemsize], len(shape), c_void_p(address), *at[1:],
             0, swizzle, _L2_PROMOTION_128B, 0,
         )  # fmt: skip
     if status:
-        _check(status, f"describing a matrix of {list(shape)}")
+        _check(status, f"describing a tensor of {list(shape)}")
     return ctypes.string_at(at[0], CELL)
 
 
@@ -104,7 +140,7 @@ class _Scratch(threading.local):
         self.room = (c_uint64 * (3 * CELL // 8))()
         start = ctypes.addressof(self.room)
         result = (start + 2 * CELL - 1) // CELL * CELL
-        self.parts = [c_void_p(at) for at in (result, start, start + 16, start + 24, start + 32)]
+        self.parts = [c_void_p(at) for at in (result, start, start + 40, start + 80, start + 100)]
 
 
 _scratch = _Scratch()

@@ -44,6 +44,9 @@ Stride: TypeAlias = tl.tensor  # int64; varies by whether 16 divides it, or it i
 Count: TypeAlias = tl.tensor  # int32
 Real: TypeAlias = tl.tensor  # float32
 Tiles: TypeAlias = tl.tensor  # (matrix, tile rows, tile columns) or None, for the copy engine
+#: As Tiles, for Gluon: ([batch, heads, tokens, channels], tile rows, tile columns) or None.
+#: `driver.heads_map` says how a kernel addresses it.
+Heads: TypeAlias = tl.tensor
 
 _OPTIONS = {"num_warps": 4, "num_stages": 3, "maxnreg": None, "enable_fp_fusion": True}
 _ADDRESS = "{0}_at = 0 if {0} is None else {0}.data_ptr() or _null_address({0})"
@@ -72,8 +75,15 @@ _KINDS = {
         "*_describe({0}, _it.maps.get('{0}'), _index)",
         ("128s", "i", "i", "q", "q"),
     ),
+    "Heads": _Kind(
+        "{0} and ({0}[0].dtype, {0}[1], {0}[2])",
+        "*_describe_heads({0}, _it.maps.get('{0}'), _index)",
+        ("128s", *"iiiii", *"qqqqq"),
+    ),
     "constexpr": _Kind("{0}", ""),
 }
+_MAPPED = "Tiles", "Heads"
+_UNREAD = (0,) * 10  # Triton passes a map's sizes and strides beside it, which Heads do not use
 _SCALAR_TYPES = {"Size": "i32", "Stride": "i64", "Count": "i32", "Real": "fp32"}
 
 
@@ -83,7 +93,7 @@ class _Variant(NamedTuple):
     passed: Callable[..., Any]  # drops the values that the compiler folded in
     threads: int
     shared_memory: int
-    maps: dict[str, tuple[tuple[int, int], int]]  # the copied block and swizzle of each Tiles
+    maps: dict[str, tuple[tuple[int, ...], int]]  # the copied block and swizzle of each tensor map
 
 
 def _describe(tiles: Any, form: Any, index: int) -> tuple[Any, ...]:
@@ -93,6 +103,14 @@ def _describe(tiles: Any, form: Any, index: int) -> tuple[Any, ...]:
     shape, stride = matrix.shape, matrix.stride(0)
     described = driver.tensor_map(index, matrix.data_ptr(), shape, stride, matrix.itemsize, *form)
     return described, shape[0], shape[1], stride, 1
+
+
+def _describe_heads(heads: Any, form: Any, index: int) -> tuple[Any, ...]:
+    if heads is None:
+        return b"", *_UNREAD
+    t = heads[0]
+    address = t.data_ptr() or _null_address(t)
+    return driver.heads_map(index, address, t.shape, t.stride(), t.itemsize, *form), *_UNREAD
 
 
 def _null_address(tensor: torch.Tensor) -> int:
@@ -127,7 +145,7 @@ class Kernel:
         names = [*self.kinds, *_OPTIONS]
         signature = ", ".join(f"{n}=_defaults['{n}']" if n in self.defaults else n for n in names)
         arguments = "{" + ", ".join(f"'{n}': {n}" for n in names) + "}"
-        first = names[0] + ("[0]" if self.kinds[names[0]] == "Tiles" else "")
+        first = names[0] + ("[0]" if self.kinds[names[0]] in _MAPPED else "")
         key = ", ".join(["_index", *(k.key.format(n) for n, k in kinds if k.key), *_OPTIONS])
         values = "".join(k.value.format(n) + ", " for n, k in kinds if k.value)
         lines = [
@@ -147,6 +165,7 @@ class Kernel:
         ]
         scope: dict[str, Any] = dict(_kernel=self, _defaults=self.defaults, _variants={})
         scope |= dict(_launch=driver.launch, _describe=_describe, _private=private)
+        scope |= dict(_describe_heads=_describe_heads)
         scope |= dict(_tracers=tracers, _active_tracer=active_tracer, _null_address=_null_address)
         exec(compile("\n    ".join(lines), f"<{self.function.fn.__name__}>", "exec"), scope)
         return scope["start"]
@@ -161,6 +180,10 @@ class Kernel:
                 continue
             if kind == "Tiles":
                 value = self._descriptor(*value)
+            elif kind == "Heads":  # only its type counts here
+                tile = 1, 1, 1, *value[1:]
+                like = torch.empty(tile, dtype=value[0].dtype, device="meta")
+                value = self._descriptor(like, *tile)
             signature[name] = _SCALAR_TYPES.get(kind) or mangle_type(value)
             if kind in ("Pointer", "Size", "Stride"):
                 number = value.data_ptr() if kind == "Pointer" else value
@@ -188,7 +211,7 @@ class Kernel:
         assert len(passed) <= driver.MAX_ARGUMENTS
         layout = "".join(f"{code}{driver.CELL - struct.calcsize(code)}x" for code in codes)
         layout = driver.CONFIG_FORMAT + layout
-        tiled = [name for name, kind in self.kinds.items() if kind == "Tiles" and is_passed[name]]
+        tiled = [name for name, kind in self.kinds.items() if kind in _MAPPED and is_passed[name]]
         maps = {
             name: (tuple(form["block_size"]), form["swizzle"])
             for name, form in zip(tiled, facts.tensordesc_meta or (), strict=True)
@@ -231,6 +254,11 @@ class Kernel:
                 place = f"{program.device.index}, {program.address(matrix)}"
                 values.append(f"{source(driver.tensor_map)}({place}, {form})")
                 values += map(source, (*shape, stride, 1))
+            elif kind == "Heads":
+                shape, strides, _ = program.variable(heads := value[0]).form
+                form = ", ".join(map(source, (shape, strides, heads.itemsize, *it.maps[name])))
+                place = f"{program.device.index}, {program.address(heads)}"
+                values += f"{source(driver.heads_map)}({place}, {form})", *map(source, _UNREAD)
             else:
                 is_address = kind in ("Pointer", "Scalars")
                 values.append(program.address(value) if is_address else source(value))
