@@ -12,7 +12,7 @@ from transformer_engine.kernels.cast import cast
 from transformer_engine.kernels.cast.activation import ACTIVATIONS, Activation
 from transformer_engine.kernels.cast.cast import Prologue
 from transformer_engine.kernels.cast.formats import E5M2, HIGH_PRECISION, CastSpec, Operand, Scheme
-from transformer_engine.kernels.gemm import choice, cublas, fused, gpu, grouped
+from transformer_engine.kernels.gemm import choice, cublas, fused, gpu
 from transformer_engine.kernels.gemm.gemm import gemm
 from transformer_engine.kernels.gemm.product import Product
 from transformer_engine.kernels.launch import backend
@@ -239,38 +239,3 @@ def test_an_overflow_in_a_fused_product_comes_out_as_nan(name, scaling, split, r
     )
     assert values(dz.row)[-1, cols - 1 :: cols].isnan().all()
     assert values(dz.col)[cols - 1 :: cols, rows - 1].isnan().all()
-
-
-@pytest.mark.parametrize(
-    "names", ["none none", "given given", "tensor tensor", "block tile", "block block"]
-)
-@pytest.mark.parametrize(("cols", "depth"), [(144, 160), (35, 21)])
-def test_grouped_products_equal_separate_ones(names, cols, depth, either_path):
-    sizes = [130, 0, 1, 77]
-    inputs, weights = (SCHEMES[name] for name in names.split())
-    x, dy, bias = randn(sum(sizes), depth), randn(sum(sizes), cols), randn(len(sizes), cols)
-    members = [(i + 1) * randn(cols, depth) for i in range(len(sizes))]
-    spec, slot = CastSpec(inputs, True, True, True), slot_for(inputs, count=len(sizes))
-    xs, dys = grouped.cast(x, sizes, spec, slot), grouped.cast(dy, sizes, spec, slot)
-    ws = members, members
-    if weights.scaling != "none":
-        ws = grouped.cast_members(members, CastSpec(weights, col=True), slot)
-    y = grouped.gemm_rows(xs.row, ws[0], (cols, depth), False, sizes, x.dtype, True, bias)
-    dx = grouped.gemm_rows(dys.row, ws[1], (cols, depth), True, sizes, x.dtype, True)
-    dws = grouped.gemm_depth(Product(dys.col, xs.col, x.dtype), sizes)
-    totals = [torch.ones(cols, depth, device=DEVICE) for _ in sizes]
-    grouped.gemm_depth(Product(dys.col, xs.col, torch.float32), sizes, totals, accumulate=True)
-
-    for i, (x_i, dy_i, w_i) in enumerate(zip(x.split(sizes), dy.split(sizes), members)):
-        a, g, w = (
-            [
-                values(o)[: len(m), : m.shape[1]]
-                for o, m in zip(cast.cast(t, CastSpec(s, col=True), slot_for(s)), (t, t.t()))
-            ]
-            for t, s in ((x_i, inputs), (dy_i, inputs), (w_i, weights))
-        )
-        assert relative_error(y.split(sizes)[i], a[0] @ w[0].t() + bias[i]) < 4e-3
-        assert relative_error(dx.split(sizes)[i], g[0] @ w[1].t()) < 4e-3
-        assert relative_error(dws[i], g[1] @ a[1].t()) < 4e-3
-        assert relative_error(totals[i], 1 + g[1] @ a[1].t()) < 3e-4
-        assert relative_error(dys.sums[i], dy_i.double().sum(0)) < 4e-3

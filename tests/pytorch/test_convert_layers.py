@@ -68,8 +68,8 @@ class Functional(nn.Linear):
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("kind", [OwnStart, Matmul, Super, Functional])
 def test_a_subclass_that_is_a_linear_layer_is_converted(kind, bias):
-    plain, x = kind(32, 16, bias).to(DEVICE), torch.randn(4, 32, device=DEVICE)
-    layer = convert(copy.deepcopy(plain))
+    plain, x = kind(32, 16, bias).to(DEVICE), torch.rand(4, 32, device=DEVICE)
+    layer = convert(copy.deepcopy(plain))  # with equal weights, inputs of both signs would cancel
     assert isinstance(layer, kind) and isinstance(layer, te.Linear)
     assert 1e-3 < relative_error(layer(x), plain(x)) < 0.1
     assert_same(copy.deepcopy(layer)(x), layer(x))

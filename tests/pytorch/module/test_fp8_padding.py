@@ -13,7 +13,7 @@ from transformer_engine.pytorch.quantization import autocast
 
 @given(st.lists(st.integers(0, 20), min_size=1, max_size=5), st.integers(1, 9))
 @example([0, 0], 4)
-def test_each_is_the_others_inverse_and_gradient(splits, multiple):
+def test_each_is_the_others_inverse_and_gradient(either_path, splits, multiple):
     pad, unpad = Fp8Padding(len(splits), multiple), Fp8Unpadding(len(splits), multiple)
     x = torch.randn(3, sum(splits), device=DEVICE).T.requires_grad_()
     chunks = [F.pad(chunk, (0, 0, 0, -len(chunk) % multiple)) for chunk in x.split(splits)]

@@ -8,9 +8,8 @@ import torch
 
 from support.modules import build, data, emulation_is_expected, every_module, under
 from support.steps import RECIPES
-from transformer_engine.kernels.cast import cast
+from transformer_engine.kernels.cast import cast, grouped
 from transformer_engine.kernels.cast.formats import CastSpec
-from transformer_engine.kernels.gemm import grouped
 
 
 def _columns_asked_for(module, recipe):

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...kernels.cast import grouped as grouped_casts
 from ...kernels.cast.cast import IDENTITY
-from ...kernels.cast.formats import CastSpec, Encoded, ScaleRef
+from ...kernels.cast.formats import CastSpec, Encoded, Operand, ScaleRef
 from ...kernels.gemm import grouped
-from ...kernels.gemm.grouped import Members
+from ...kernels.gemm.grouped import GroupedProduct
 from ...kernels.gemm.product import Product
 from ...kernels.launch import tables
+from ...kernels.launch.members import Members, unstacked
+from ...kernels.launch.tables import Groups
 from ...kernels.moe.sort import groups_from_counts
 from ..linear import weights
 from ..linear.linear import (
@@ -50,7 +53,7 @@ class WithOffsets(NamedTuple):
 
 def suits_grouped_kernels(policy: Policy) -> bool:
     kinds = {"block" if s.scaling == "tile" else s.scaling for s in policy[:3]}
-    suits = len(kinds) == 1 and kinds <= set(grouped.SCALINGS) and not policy.calibrating
+    suits = len(kinds) == 1 and kinds <= set(grouped_casts.SCALINGS) and not policy.calibrating
     # The grouped GEMM would look for a square tile's scale as if the groups had no borders.
     return suits and "tile" not in (policy.input.scaling, policy.gradient.scaling)
 
@@ -138,11 +141,12 @@ class Experts(WeightStage):
         if not setup.together or quantized or (module.skip is not None and not whole.compiled):
             tensors = *map(gathered.values, members), *biases
             (y,), saved, new_weights = apart.forward(self, whole, module, x, tensors)
+            y = lazy.shaped(y, lazy.with_width(shape, self.shape[0]))
         else:
             (y,), saved, new_weights = self._forward_together(whole, module, x, members, biases)
         assert module.tokens is not None
         saved = WithOffsets(saved, module.tokens.offsets if self.takes_counts else None)
-        return Forward((lazy.shaped(y, lazy.with_width(shape, self.shape[0])),), saved, new_weights)
+        return Forward((y,), saved, new_weights)
 
     def _forward_together(
         self, setup: LinearSetup, module: ModuleInputs, x: Value,
@@ -169,10 +173,11 @@ class Experts(WeightStage):
         if biases:
             each = [lazy.tensor(bias) for bias in biases]
             bias = each[0].contiguous() if self.stacked_bias else torch.stack(each)
-        y = grouped.gemm_rows(
+        product = GroupedProduct(
             a, b, self.stored_shape, self.transposed, module.tokens, dtype,
             setup.policy.split_forward, bias,
         )  # fmt: skip
+        y = lazy.LazyGroupedGemm(lazy.with_width(x.shape, self.shape[0]), dtype, product)
         return Forward((y,), Saved(saved_x, saved_weight), new_weights)
 
     def _frozen_scale(self, spec: CastSpec, scale_ref: ScaleRef, like: Tensor) -> Tensor | None:
@@ -190,7 +195,9 @@ class Experts(WeightStage):
             encoded = gathered.encoded_experts(members, spec, scale_ref)
         if encoded is None:
             plain = [*map(gathered.values, members)]
-            encoded = grouped.cast_members(plain[0] if self.stacked else plain, spec, scale_ref)
+            encoded = grouped_casts.cast_members(
+                plain[0] if self.stacked else plain, spec, scale_ref
+            )
         return Encoded(encoded.col, encoded.row) if self.transposed else encoded
 
     def _encode_weights(
@@ -241,11 +248,13 @@ class Experts(WeightStage):
         scale_ref = module.scale_ref("grad_output", self.gemm)
         row, col, sums = lazy.encode_groups(dy, tokens, setup.gradient, scale_ref)
         grads, delayed, dx = self.whole.split(None), None, None
+        if row and saved.weight and self._casts_large_weights(setup, saved.weight, row):
+            dx, row = self._input_gradient(policy, tokens, saved.weight, row, dtype), None
         if (x := saved.x) and col:
             columns = x.columns
             if columns is None:
                 rows, spec = lazy.matrix(x.originals[0]), columns_of(policy.input)
-                columns = grouped.cast(
+                columns = grouped_casts.cast(
                     rows, tokens, spec, ScaleRef(x.scale), x.prologue or IDENTITY
                 ).col
             assert columns is not None
@@ -254,18 +263,28 @@ class Experts(WeightStage):
             if not self.delay_wgrad:
                 grads, delayed = self._weight_gradients(module, delayed), None
             del columns, col, left, right  # before the input's gradient takes as much again
-        if (weight := saved.weight) and row:
-            b: Any = weight.columns
-            if policy.weight.scaling == "none":
-                b = self._plain(weight.originals, dtype)
-            elif b is None:
-                spec = columns_of(policy.weight)
-                b = self._cast(weight.originals, spec, ScaleRef(weight.scale)).col
-            dx = grouped.gemm_rows(
-                row, b, self.stored_shape, not self.transposed, tokens, dtype, policy.split_dgrad
-            )
-        biases = () if sums is None else (sums,) if self.stacked_bias else grouped.apart(sums)
+        if row and saved.weight:
+            dx = self._input_gradient(policy, tokens, saved.weight, row, dtype)
+        biases = () if sums is None else (sums,) if self.stacked_bias else unstacked(sums)
         return Backward((dx, *grads, *biases), delayed)
+
+    def _casts_large_weights(self, setup: LinearSetup, weight: SavedOperand, dy: Operand) -> bool:
+        """Whether the weights' copy had better be gone before their gradients take memory."""
+        is_cast = weight.columns is None and setup.policy.weight.scaling != "none"
+        return is_cast and not self.fuse_wgrad and self.count * self.shape[0] > dy.data.shape[0]
+
+    def _input_gradient(
+        self, policy: Policy, tokens: Groups, weight: SavedOperand, dy: Operand, dtype: torch.dtype
+    ) -> Tensor:
+        b: Any = weight.columns
+        if policy.weight.scaling == "none":
+            b = self._plain(weight.originals, dtype)
+        elif b is None:
+            b = self._cast(weight.originals, columns_of(policy.weight), ScaleRef(weight.scale)).col
+        shape, split = self.stored_shape, policy.split_dgrad
+        return grouped.gemm_rows(
+            GroupedProduct(dy, b, shape, not self.transposed, tokens, dtype, split)
+        )
 
     def weight_gradients(
         self, setup: ExpertsSetup, module: ModuleInputs, delayed: WithOffsets
@@ -280,7 +299,7 @@ class Experts(WeightStage):
         assert tokens is not None
         if not self.fuse_wgrad:
             whole: Any = grouped.gemm_depth(product, tokens)
-            return [whole] if self.stacked else grouped.apart(whole)
+            return [whole] if self.stacked else unstacked(whole)
         kinds = {home and (home.target.dtype, home.accumulate) for home in homes}
         if len(kinds) == 1 and (first := homes[0]):
             targets = first.target if self.stacked else [home.target for home in homes if home]
@@ -288,5 +307,5 @@ class Experts(WeightStage):
             grouped.gemm_depth(product, tokens, targets, first.accumulate)
         elif homes:
             whole = grouped.gemm_depth(product._replace(dtype=torch.float32), tokens)
-            write_main_grads(grouped.apart(whole), homes)
+            write_main_grads(unstacked(whole), homes)
         return self.whole.split(None)

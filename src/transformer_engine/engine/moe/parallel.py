@@ -7,9 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...kernels.cast import cast, codec
+from ...kernels.cast import cast, codec, grouped
 from ...kernels.cast.formats import PER_TENSOR, CastSpec, Encoded, Operand, ScaleRef, Scheme
-from ...kernels.gemm import grouped
 from ...kernels.launch import trace
 from ...kernels.launch.tables import Groups
 from ...kernels.moe.sort import sort_by_expert

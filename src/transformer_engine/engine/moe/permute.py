@@ -11,6 +11,7 @@ from ...kernels.moe.permute import (
     gather_rows,
     gather_values,
     inverse_map,
+    resize_chunks,
     slot_dots,
     spread_rows,
 )
@@ -71,16 +72,12 @@ class Combine(torch.autograd.Function):
 
 
 class Resize(torch.autograd.Function):
-    """Lengthens chunks of rows with zeros, or cuts them short, in one concatenation."""
+    """Lengthens chunks of rows with zeros, or cuts them short."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, old: list[int], new: list[int]) -> Tensor:
         ctx.sizes = new, old
-        spare = [abs(a - b) for a, b in zip(old, new)]
-        if sum(new) < sum(old):
-            return torch.cat(x.split([n for pair in zip(new, spare) for n in pair])[::2])
-        zeros = x.new_zeros(sum(spare), *x.shape[1:]).split(spare)
-        return torch.cat([piece for pair in zip(x.split(old), zeros) for piece in pair])
+        return resize_chunks(x, old, new)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -117,10 +117,17 @@ class ScaledActivation(Stage):
     """
 
     function: Activation
+    same_groups: bool = False  # the experts before and after it have the same rows
 
     def forward(self, setup: Setup, module: None, x: Value, weights: Value) -> Forward:
-        (z, kept), weights = lazy.savable(x, setup.compiled), lazy.tensor(weights)
+        weights = lazy.tensor(weights)
         prologue = Prologue("activation", None, self.function, weights=weights.contiguous()[:, 0])
+        if self.same_groups and isinstance(x, lazy.LazyGroupedGemm):
+            (product,) = x.take()
+            shape = lazy.with_width(x.shape, prologue.width(z := product.new_result()))
+            fused = lazy.ExpertsActivated(shape, x.dtype, z, prologue, product)
+            return Forward((fused,), Operands(z, weights))
+        z, kept = lazy.savable(x, setup.compiled)
         y = lazy.Computed(lazy.with_width(x.shape, prologue.width(z)), x.dtype, z, prologue)
         return Forward((y,), Operands(kept, weights))
 

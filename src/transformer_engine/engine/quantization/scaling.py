@@ -116,7 +116,9 @@ class ScaleState:
         return self.schedule is not None and self.schedule.reduce and group_size(self.group) > 1
 
     def is_shared_by(self, group: Any) -> bool:
-        """Whether amax reduction gives every rank of `group` these same scales."""
+        """Whether every rank of `group` has these same scales, as amax reduction sees to."""
+        if group_size(group) == 1:
+            return True
         return self.is_reduced() and (self.group is None or _includes(self.group, group))
 
     def is_fused(self) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ... import _torch_private as private
 from ...kernels.cast import cast, norm
+from ...kernels.cast import grouped as grouped_casts
 from ...kernels.cast.cast import Prologue
 from ...kernels.cast.formats import CastSpec, Encoded, ScaleRef
 from ...kernels.gemm import fused, grouped
@@ -48,7 +49,7 @@ class Lazy:
 
     def encode_groups(self, groups: Groups, spec: CastSpec, scale_ref: ScaleRef) -> Encoded:
         """Encode each expert's rows by themselves."""
-        return grouped.cast(self.matrix(), groups, spec, scale_ref)
+        return grouped_casts.cast(self.matrix(), groups, spec, scale_ref)
 
     def source(self) -> Source | None:
         """Its source, if that is saved anyway, or is the smaller one to save."""
@@ -95,7 +96,7 @@ def encode(value: Value, spec: CastSpec, scale_ref: ScaleRef) -> Encoded:
 def encode_groups(value: Value, groups: Groups, spec: CastSpec, scale_ref: ScaleRef) -> Encoded:
     if isinstance(value, Lazy):
         return value.encode_groups(groups, spec, scale_ref)
-    return grouped.cast(matrix(value), groups, spec, scale_ref)
+    return grouped_casts.cast(matrix(value), groups, spec, scale_ref)
 
 
 def source_of(value: Value) -> Source | None:
@@ -111,6 +112,13 @@ class LazyGemm(Lazy):
 
     def matrix(self, addend: Tensor | None = None) -> Tensor:
         return gemm(self.take()[0], addend)
+
+
+class LazyGroupedGemm(Lazy):
+    """Of a `GroupedProduct`, whose epilogue can take an activation."""
+
+    def matrix(self, addend: Tensor | None = None) -> Tensor:
+        return tensor(grouped.gemm_rows(self.take()[0]), addend)
 
 
 class Normalized(Lazy):
@@ -169,10 +177,25 @@ class Computed(_Elementwise):
 
     def encode_groups(self, groups: Groups, spec: CastSpec, scale_ref: ScaleRef) -> Encoded:
         x, prologue = self.take()
-        return grouped.cast(matrix(x), groups, spec, scale_ref, prologue)
+        return grouped_casts.cast(matrix(x), groups, spec, scale_ref, prologue)
 
     def source(self) -> Source | None:
         return None if self.inputs[1].tokens is None else Source(*self.inputs)
+
+
+class ExpertsActivated(_Elementwise):
+    """Of z, a scaled activation's `Prologue`, and the grouped product yet to be written to z.
+
+    Whoever encodes it in groups must use the product's.
+    """
+
+    def encode(self, spec: CastSpec, scale_ref: ScaleRef) -> Encoded:
+        z, prologue, product = self.take()
+        return cast.cast(grouped.gemm_rows(product, z), spec, scale_ref, prologue)
+
+    def encode_groups(self, groups: Groups, spec: CastSpec, scale_ref: ScaleRef) -> Encoded:
+        z, prologue, product = self.take()
+        return grouped.gemm_activation(product, z, prologue, spec, scale_ref)
 
 
 class Activated(_Elementwise):

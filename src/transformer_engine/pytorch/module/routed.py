@@ -51,7 +51,7 @@ class RoutedExperts(TransformerEngineBaseModule):
         x = self._extend_experts(chain, x, 0, counts)
         if self._is_interleaved:
             x = chain.add(routed.Deinterleave, (1,), (x,))
-        x = chain.add(routed.ScaledActivation, (function,), (x, w))
+        x = chain.add(routed.ScaledActivation, (function, True), (x, w))
         x = self._extend_experts(chain, x, 1, counts)
         if group is not None:
             x = chain.add(parallel.Return, (), (x,), exchange, place)

@@ -110,9 +110,9 @@ class Grouping(NamedTuple):
     by: str
     groups: tables.Groups
     cols: int
-    b_stride: int = 0  # from one group's `b` to the next, and the same for its scales
-    b_scale_stride: int = 0
-    b_members: Tensor | None = None  # or their addresses
+    b_step: tuple[int, int] = 0, 0  # the rows and depth from one group's `b` to the next
+    b_scale_stride: int = 0  # the same for its scales, in elements
+    b_members: Tensor | None = None  # or else each `b` has an address
     out_members: Tensor | None = None
 
 
@@ -166,7 +166,8 @@ def gemm(
     by = offsets = b_members = out_members = None
     b_stride = b_scale_stride = 0
     if grouping is not None:
-        by, grouped, _, b_stride, b_scale_stride, b_members, out_members = grouping
+        by, grouped, _, b_step, b_scale_stride, b_members, out_members = grouping
+        b_stride = b_step[0] * b.stride(0) + b_step[1] * b.stride(1)
         offsets, count = grouped.on(a.device), grouped.experts
         down, layers = (grouped.tiles, 1) if by == "rows" else (down, count)
         spare = by == "rows" and grouped.host is None

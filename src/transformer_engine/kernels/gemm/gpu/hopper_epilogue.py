@@ -2,16 +2,34 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...cast.gpu import activation, scales
-from .hopper_tiles import ROUNDED, reinterpret, tile_corner, tile_count
+from .hopper_tiles import ROUNDED, Tiling, entry, reinterpret, result_of, tile_count, tile_of
 
 _WIDE = tl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _FP8_NAN = tl.constexpr(0x7F)  # in E4M3 and in E5M2
+
+
+class Outputs(NamedTuple):
+    """What an epilogue reads and writes. Those that it has no use for are None."""
+
+    out: tl.tensor  # the product
+    members: tl.tensor  # or the address of each group's
+    other: tl.tensor  # a residual, or the activation's input for a gradient
+    weights: tl.tensor  # one for each row, which multiplies the activation
+    row: tl.tensor  # the activation or its gradient, in both orientations
+    col: tl.tensor
+    col_width: tl.tensor
+    partials: tl.tensor  # its column sums, for each block of rows
+    given: tl.tensor
+    amax: tl.tensor
+    scale_inv: tl.tensor  # one for each group
 
 
 @gluon.constexpr_function
@@ -63,10 +81,10 @@ def _own_amax(v: tl.tensor) -> tl.tensor:
 @gluon.jit
 def _encode(
     v: tl.tensor, top: tl.tensor, start: tl.tensor, shift: tl.tensor, width: tl.tensor,
-    shape: tl.tuple, scale: tl.tensor,
-    row: tl.tensor, col: tl.tensor, partials: tl.tensor, col_width: tl.tensor,
+    shape: tl.tuple, padded_top: tl.tensor, scale: tl.tensor, to: Outputs,
 ) -> None:  # fmt: skip
     """Write a block whose columns are `shift` further on, in a result of `width`."""
+    row, col, partials, col_width = to.row, to.col, to.partials, to.col_width
     HEIGHT: tl.constexpr = v.shape[0]
     BY_ROWS: tl.constexpr = _patches(HEIGHT, 1)
     if partials is not None:
@@ -81,72 +99,91 @@ def _encode(
             BY_COLS: tl.constexpr = _patches(HEIGHT, 0)
             m = gl.arange(0, HEIGHT, gl.SliceLayout(1, BY_COLS))[:, None]
             n = gl.arange(0, 64, gl.SliceLayout(0, BY_COLS))[None, :]
-            at = col + ((start + shift).to(gl.int64) * col_width + top) + (n * col_width + m)
+            at = col + ((start + shift).to(gl.int64) * col_width + padded_top) + (n * col_width + m)
             q = gl.convert_layout(q, BY_COLS, assert_trivial=True)
-            gl.store(at, q, (m < col_width - top) & (n < shape[1] - start))
+            gl.store(at, q, (m < col_width - padded_top) & (n < shape[1] - start))
 
 
 @gluon.jit
-def _fill_with_nan(
-    shape: tl.tuple, row: tl.tensor, col: tl.tensor, col_width: tl.tensor,
-    HALVES: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
+def _fill_with_nan(tiling: Tiling, to: Outputs, HALVES: tl.constexpr, WIDTH: tl.constexpr) -> None:
     """Write NaN over all of this program's tiles, which are WIDTH wide in each half.
 
     It shares no offsets with `_encode`, which would then stay in registers through the main loop.
     """
-    rows, cols = shape[0], shape[1]
+    cols = tiling.cols
     LAYOUT: tl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    nan = gl.full([WIDTH], _FP8_NAN, gl.int8, LAYOUT).to(row.dtype.element_ty, bitcast=True)
-    for index in range(gl.program_id(0), tile_count(shape), gl.num_programs(0)):
-        top, first, _second = tile_corner(index, shape)
-        n = (first + gl.arange(0, WIDTH, LAYOUT)).to(gl.int64)
-        for down in range(gl.minimum(rows - top, 128)):
-            m = (top + down).to(gl.int64)
+    nan = gl.full([WIDTH], _FP8_NAN, gl.int8, LAYOUT).to(to.row.dtype.element_ty, bitcast=True)
+    for index in range(gl.program_id(0), tile_count(tiling), gl.num_programs(0)):
+        tile = tile_of(index, tiling)
+        n = (tile.first + gl.arange(0, WIDTH, LAYOUT)).to(gl.int64)
+        for down in range(gl.minimum(tile.end - tile.top, 128)):
+            m = (tile.top + down).to(gl.int64)
             for half in gl.static_range(HALVES):
-                gl.store(row + (m * HALVES + half) * cols + n, nan, n < cols)
-                if col is not None:
-                    gl.store(col + (half * cols + n) * col_width + m, nan, n < cols)
+                gl.store(to.row + (m * HALVES + half) * cols + n, nan, n < cols)
+                if to.col is not None:
+                    at = to.col + (half * cols + n) * to.col_width + (tile.padded_top + down)
+                    gl.store(at, nan, n < cols)
+
+
+@gluon.jit
+def _fill_spare_rows(tiling: Tiling, out: tl.tensor, width: tl.tensor) -> None:
+    """The rows after the last group are zero, or NaN if the groups' sizes were wrong."""
+    table, groups = tiling.by_rows, tiling.groups
+    for m in range(entry(table, groups) + gl.program_id(0), tiling.rows, gl.num_programs(0)):
+        value = gl.where(entry(table, 2 * groups + 2) != 0, float("nan"), 0.0)
+        for start in range(0, width, 1024):
+            n = start + gl.arange(0, 1024, gl.BlockedLayout([8], [32], [4], [0]))
+            gl.store(out + m.to(gl.int64) * width + n, value.to(out.dtype.element_ty), n < width)
 
 
 @gluon.jit
 def epilogue(
-    handover: tl.tuple, shape: tl.tuple, out: tl.tensor, other: tl.tensor,
-    row: tl.tensor, col: tl.tensor, partials: tl.tensor,
-    given: tl.tensor, amax: tl.tensor, scale_inv: tl.tensor, col_width: tl.tensor,
+    handover: tl.tuple, tiling: Tiling, to: Outputs,
     KIND: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr,
     LIMIT: tl.constexpr, OFFSET: tl.constexpr, TO_NAN: tl.constexpr, HEIGHT: tl.constexpr,
+    SPARE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`out` takes the product. `other` is a residual, or the activation's input for a gradient."""
     rounded, ready, finished = handover
     PAIRED: tl.constexpr = GATED and KIND == "activation"
     LAYOUT: tl.constexpr = _WIDE if KIND == "none" else _patches(HEIGHT, 1)
     DOWN: tl.constexpr = 64 // HEIGHT
     ACROSS: tl.constexpr = 2 if PAIRED else 4
     blocks = reinterpret(rounded, rounded.dtype, [8 * DOWN, HEIGHT, 64], ROUNDED)
-    cols = shape[1]
+    cols = tiling.cols
     width = 2 * cols if GATED else cols
     scale = 1.0
-    if given is not None:
-        scale = gl.load(given)
-        gl.store(scale_inv, gl.div_rn(gl.to_tensor(1.0), scale), gl.program_id(0) == 0)
+    if to.given is not None:
+        scale = gl.load(to.given)
+        inverse = gl.div_rn(gl.to_tensor(1.0), scale)
+        if tiling.by_rows is None:
+            gl.store(to.scale_inv, inverse, gl.program_id(0) == 0)
+        else:
+            for group in range(gl.program_id(0), tiling.groups, gl.num_programs(0)):
+                gl.store(to.scale_inv + group, inverse)
     largest = _own_amax(gl.zeros([HEIGHT, 64], gl.float32, _patches(HEIGHT, 1)))
-    turn, tiles = 0, 0 if KIND == "accumulate" else tile_count(shape)
+    turn, tiles = 0, 0 if KIND == "accumulate" else tile_count(tiling)
     for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        tile_top, first, _second = tile_corner(index, shape)
-        if other is not None:
+        tile = tile_of(index, tiling)
+        shape, first = (tile.end, cols), tile.first
+        if to.out is not None:
+            out = result_of(tile, tiling, to.out, to.members)
+        if to.other is not None:
             for ahead in gl.static_range(HEIGHT // 32):
-                _prefetch(other, tile_top + 32 * ahead, first, shape, GATED)
+                _prefetch(to.other, tile.top + 32 * ahead, first, shape, GATED)
         for step in range(2 * DOWN * ACROSS):
             band, across = step // ACROSS, step % ACROSS
-            which, top, start = band // DOWN, tile_top + HEIGHT * band, first + 64 * across
+            which, top, start = band // DOWN, tile.top + HEIGHT * band, first + 64 * across
+            padded = tile.padded_top + HEIGHT * band
             corner, within, mask = _block(top, start, shape, width, HEIGHT, LAYOUT)
-            if other is not None:
-                z = gl.load(other + corner + within, mask, other=0.0)
+            if to.other is not None:
+                z = gl.load(to.other + corner + within, mask, other=0.0)
                 if GATED:
-                    twin = gl.load(other + (corner + cols) + within, mask, other=0.0)
+                    twin = gl.load(to.other + (corner + cols) + within, mask, other=0.0)
                 if (across < HEIGHT // 32) & (band < 2 * DOWN - 1):
-                    _prefetch(other, top + HEIGHT + 32 * across, first, shape, GATED)
+                    _prefetch(to.other, top + HEIGHT + 32 * across, first, shape, GATED)
+            if to.weights is not None:
+                m = top + gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))
+                weight = gl.load(to.weights + m, m < tile.end, other=0.0).to(gl.float32)
             mbarrier.wait(ready.index(which), turn)
             block = (4 * which + across) * DOWN + band % DOWN
             y = blocks.index(block).load(LAYOUT)
@@ -155,7 +192,7 @@ def epilogue(
             mbarrier.arrive(finished.index(which), pred=(step + 1) % (DOWN * ACROSS) == 0)
 
             if KIND == "none":
-                if other is not None:
+                if to.other is not None:
                     y = (y.to(gl.float32) + z.to(gl.float32)).to(y.dtype)
                 gl.store(out + corner + within, y, mask)
             elif KIND != "accumulate":
@@ -169,6 +206,8 @@ def epilogue(
                         )
                     else:
                         v = activation.plain(y.to(gl.float32), FUNCTION, ALPHA)
+                    if to.weights is not None:
+                        v *= weight[:, None]
                     v = gl.where(mask, v, 0.0)
                 elif GATED:
                     v, second = activation.gated_gradient(
@@ -177,22 +216,20 @@ def epilogue(
                     )  # fmt: skip
                     v, second = scales.rounded(v, y.dtype), scales.rounded(second, y.dtype)
                     largest = gl.maximum(largest, _own_amax(second))
-                    _encode(
-                        second, top, start, cols, width, shape, scale, row, col, partials, col_width
-                    )
+                    _encode(second, top, start, cols, width, shape, padded, scale, to)
                 else:
                     v = activation.plain_gradient(
                         z.to(gl.float32), y.to(gl.float32), FUNCTION, ALPHA
                     )
                 largest = gl.maximum(largest, _own_amax(v))
-                encoded = cols if PAIRED else width
-                _encode(v, top, start, 0, encoded, shape, scale, row, col, partials, col_width)
+                _encode(v, top, start, 0, cols if PAIRED else width, shape, padded, scale, to)
         turn ^= 1
-    if amax is not None or TO_NAN:
+    if to.amax is not None or TO_NAN:
         overall = gl.max(gl.max(largest, 1), 0)  # its barrier orders the stores on either side
-    if amax is not None:
-        scales.record(amax, overall)
+    if to.amax is not None:
+        scales.record(to.amax, overall)
     if TO_NAN:  # afterwards, as the loop has no register to spare
         if overall > scales.FLOAT_MAX:
-            HALVES: tl.constexpr = 2 if GATED and not PAIRED else 1
-            _fill_with_nan(shape, row, col, col_width, HALVES, 64 * ACROSS)
+            _fill_with_nan(tiling, to, 2 if GATED and not PAIRED else 1, 64 * ACROSS)
+    if SPARE:
+        _fill_spare_rows(tiling, to.out, width)
