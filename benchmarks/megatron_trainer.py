@@ -6,12 +6,13 @@ import itertools
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import parallel_state
+from megatron.core import num_microbatches_calculator, parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.cuda_graphs import TECudaGraphHelper
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
@@ -27,7 +28,7 @@ def join_a_group_of_one() -> None:
         parallel_state.initialize_model_parallel()
 
 
-def config_of(w: Workload, recipe: str | None) -> TransformerConfig:
+def config_of(w: Workload, recipe: str | None, graphed: bool) -> TransformerConfig:
     """With every fusion that needs no other package."""
     fp8 = dict(
         fp8="hybrid", fp8_recipe=recipe, fp8_amax_history_len=1024, fp8_amax_compute_algo="max"
@@ -37,6 +38,9 @@ def config_of(w: Workload, recipe: str | None) -> TransformerConfig:
         moe_token_dispatcher_type="alltoall", moe_grouped_gemm=True, moe_permute_fusion=True,
         moe_router_fusion=True, moe_router_dtype="fp32", moe_aux_loss_coeff=0.001,
     )  # fmt: skip
+    # The experts' sizes go to the host, so no graph can hold a whole layer of them.
+    scope = ["attn", "moe_router"] if w.experts else []
+    graphs = dict(cuda_graph_impl="transformer_engine", cuda_graph_scope=scope)
     return TransformerConfig(
         num_layers=w.layers,
         hidden_size=w.hidden,
@@ -60,6 +64,7 @@ def config_of(w: Workload, recipe: str | None) -> TransformerConfig:
         cross_entropy_fusion_impl="te",
         **(fp8 if recipe else {}),
         **(mixture if w.experts else {}),
+        **(graphs if graphed else {}),
     )
 
 
@@ -68,9 +73,9 @@ class MegatronTrainer(Trainer):
 
     def __init__(self, w: Workload, variant: str) -> None:
         join_a_group_of_one()
-        model_parallel_cuda_manual_seed(0)
+        model_parallel_cuda_manual_seed(0, te_rng_tracker=True)  # which CUDA graphs can draw from
         base, _, self.mode = variant.partition("+")
-        config = config_of(w, MEGATRON_RECIPES[base])
+        config = config_of(w, MEGATRON_RECIPES[base], self.mode == "graph")
         spec = get_gpt_layer_with_transformer_engine_spec(
             w.experts or None, bool(w.experts), qk_layernorm=w.qk_norm
         )
@@ -91,6 +96,13 @@ class MegatronTrainer(Trainer):
 
     def first_step(self) -> None:
         self.step()
+        if self.mode == "graph":
+            batch, length = self.positions.shape
+            num_microbatches_calculator.reconfigure_num_microbatches_calculator(
+                rank=0, rampup_batch_size=None, global_batch_size=batch, micro_batch_size=batch,
+                data_parallel_size=1,
+            )  # fmt: skip
+            TECudaGraphHelper([self.model], self.model.config, length, batch).create_cudagraphs()
 
     def forward(self) -> Tensor:
         tokens = next(self.batches)

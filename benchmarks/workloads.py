@@ -113,7 +113,7 @@ class Workload:
         if base == "liger":  # it patches only the models of transformers
             return False
         if self.kind == "megatron":  # it has no twin in plain PyTorch
-            return base in MEGATRON_RECIPES and mode in ("", "recast")
+            return base in MEGATRON_RECIPES and mode != "compile"
         if self.kind == "attention":  # it has no linear layer to quantize
             return base in ("torch", "bf16")
         if self.packed:  # graphs and compiled code are made for one shape here

@@ -7,14 +7,13 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from matplotlib.image import imread
 
 import speed
+import support.megatron
 import transformer_engine.pytorch as te
 import workloads
 from support import DEVICE, relative_error
-from support.cpu_for_cuda import cpu_for_cuda
 from workloads import Workload
 
 TINY = {
@@ -111,20 +110,16 @@ def test_layers_off_the_plain_path_run(main, tmp_path):
 
 @pytest.fixture
 def megatron():
-    core = pytest.importorskip("megatron.core")
-    # Megatron sets NVTE_* variables, and would compile small functions of its own.
-    with mock.patch.dict(os.environ), torch.compiler.set_stance("force_eager"), cpu_for_cuda():
+    with support.megatron.megatron():
         yield
-        core.parallel_state.destroy_model_parallel()
-        dist.destroy_process_group()
 
 
-@pytest.mark.filterwarnings("ignore:::megatron", "ignore:.*(Apex|absl)")
+@support.megatron.quiet
 def test_megatron_is_timed_without_a_baseline(main, megatron, capsys):
-    assert not main("--only=megatron", "--variants=bf16,delayed,nvfp4,delayed+graph")
+    assert not main("--only=megatron", "--variants=bf16,nvfp4,delayed+compile,delayed+graph")
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     rows = [row for row in rows if row[:1] == ["megatron"]]
-    assert [(row[1], row[3]) for row in rows] == [("bf16", "ms"), ("delayed", "ms")]
+    assert [(row[1], row[3]) for row in rows] == [("bf16", "ms"), ("delayed+graph", "ms")]
 
     dense = dataclasses.replace(MEGATRON, layers=1)
     mixture = dataclasses.replace(dense, experts=2, top_k=2, head_size=32, qk_norm=True)
