@@ -154,7 +154,7 @@ class Experts(WeightStage):
     ) -> Forward:  # fmt: skip
         assert module.tokens is not None
         scale_ref, dtype = module.scale_ref("input", self.gemm), x.dtype
-        spec, saved_x = setup.input, None
+        spec, saved_x, shape = setup.input, None, lazy.with_width(x.shape, self.shape[0])
         # Tokens are a top-kth of the size of their gathered copies, so backward gathers again.
         if setup.wgrad and isinstance(x, lazy.Computed) and (source := x.source()):
             spec = CastSpec(spec.scheme)
@@ -177,7 +177,7 @@ class Experts(WeightStage):
             a, b, self.stored_shape, self.transposed, module.tokens, dtype,
             setup.policy.split_forward, bias,
         )  # fmt: skip
-        y = lazy.LazyGroupedGemm(lazy.with_width(x.shape, self.shape[0]), dtype, product)
+        y = lazy.LazyGroupedGemm(shape, dtype, product)
         return Forward((y,), Saved(saved_x, saved_weight), new_weights)
 
     def _frozen_scale(self, spec: CastSpec, scale_ref: ScaleRef, like: Tensor) -> Tensor | None:
@@ -248,7 +248,9 @@ class Experts(WeightStage):
         scale_ref = module.scale_ref("grad_output", self.gemm)
         row, col, sums = lazy.encode_groups(dy, tokens, setup.gradient, scale_ref)
         grads, delayed, dx = self.whole.split(None), None, None
-        if row and saved.weight and self._casts_large_weights(setup, saved.weight, row):
+        # A new copy of the weights had better be gone before their gradients take memory.
+        is_cast = policy.weight.scaling != "none" and saved.weight and saved.weight.columns is None
+        if row and saved.weight and is_cast and not self.fuse_wgrad:
             dx, row = self._input_gradient(policy, tokens, saved.weight, row, dtype), None
         if (x := saved.x) and col:
             columns = x.columns
@@ -267,11 +269,6 @@ class Experts(WeightStage):
             dx = self._input_gradient(policy, tokens, saved.weight, row, dtype)
         biases = () if sums is None else (sums,) if self.stacked_bias else unstacked(sums)
         return Backward((dx, *grads, *biases), delayed)
-
-    def _casts_large_weights(self, setup: LinearSetup, weight: SavedOperand, dy: Operand) -> bool:
-        """Whether the weights' copy had better be gone before their gradients take memory."""
-        is_cast = weight.columns is None and setup.policy.weight.scaling != "none"
-        return is_cast and not self.fuse_wgrad and self.count * self.shape[0] > dy.data.shape[0]
 
     def _input_gradient(
         self, policy: Policy, tokens: Groups, weight: SavedOperand, dy: Operand, dtype: torch.dtype
