@@ -20,7 +20,7 @@ from ..launch.tables import GROUP_TILE, Groups
 from . import gpu
 from .choice import HALVES
 from .gemm import gemm
-from .product import Product
+from .product import Grouping, Product
 
 
 class GroupedProduct(NamedTuple):
@@ -80,7 +80,7 @@ def _hopper_weights(product: GroupedProduct) -> Operand | None:
     return Operand(HIGH_PRECISION, stack.t() if transposed else stack)
 
 
-def _grouping(product: GroupedProduct, b: Operand) -> "gpu.gemm.Grouping":
+def _grouping(product: GroupedProduct, b: Operand) -> Grouping:
     """Where each group's weight is in `b`, which holds them all."""
     (height, _), transposed = product.shape, product.transposed
     tiles_each, scale_stride = ceil_div(height, GROUP_TILE), 0
@@ -90,7 +90,7 @@ def _grouping(product: GroupedProduct, b: Operand) -> "gpu.gemm.Grouping":
     if b.scale is not None and b.scale.dim() == 2:
         scales_each = height if b.scheme.scaling == "block" and not transposed else tiles_each
         scale_stride = scales_each * b.scale.stride(int(transposed))
-    return gpu.gemm.Grouping("rows", product.groups, product.shape[transposed], step, scale_stride)
+    return Grouping("rows", product.groups, product.shape[transposed], step, scale_stride)
 
 
 def _one_by_one(product: GroupedProduct, out: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ def gemm_rows(product: GroupedProduct, out: Tensor | None = None) -> Tensor:
         # A tile of spare rows reads the address after the last group's, though it does not use it.
         weights, addresses = packed([*weights, weights[0]] if groups.host is None else weights)
         b = Operand(HIGH_PRECISION, weights[0].t() if transposed else weights[0])
-        grouping = gpu.gemm.Grouping("rows", groups, shape[transposed], b_members=addresses)
+        grouping = Grouping("rows", groups, shape[transposed], b_members=addresses)
     return gpu.gemm.gemm(product.with_right(b), None, out, chip, grouping)
 
 
@@ -191,7 +191,7 @@ def gemm_depth(
         out, addresses = outs[0], addresses_of(outs) if chip else None
         chip = None if addresses is None else chip
     if chip:
-        grouping = gpu.gemm.Grouping("depth", groups, cols, out_members=addresses)
+        grouping = Grouping("depth", groups, cols, out_members=addresses)
         if _hopper_sums(product, chip, out, accumulate):
             kind = "accumulate" if accumulate else "none"
             gpu.hopper_grouped.gemm(product, chip, grouping, out, kind)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..cast.formats import Operand
+from ..launch.tables import Groups
 
 
 class Product(NamedTuple):
@@ -16,6 +17,18 @@ class Product(NamedTuple):
     dtype: torch.dtype
     split_accumulator: bool = True
     bias: Tensor | None = None
+
+
+class Grouping(NamedTuple):
+    """How a GEMM falls into groups: by "rows", each with its own `b`, or by "depth"."""
+
+    by: str
+    groups: Groups
+    cols: int
+    b_step: tuple[int, int] = 0, 0  # the rows and depth from one group's `b` to the next
+    b_scale_stride: int = 0  # the same for its scales, in elements
+    b_members: Tensor | None = None  # or else each `b` has an address
+    out_members: Tensor | None = None
 
 
 def bias_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...cast.formats import BLOCKS
-from ...launch import tables, trace
+from ...launch import trace
 from ...launch.backend import Chip
 from ...launch.gpu import groups
 from ...launch.gpu.launcher import Count, Pointer, Scalars, Size, Stride, kernel
-from ..product import Product, aligned_rows, bias_dtype
+from ..product import Grouping, Product, aligned_rows, bias_dtype
 
 
 @triton.jit
@@ -102,18 +100,6 @@ def _gemm(
         acc = acc.to(out.dtype.element_ty).to(tl.float32)
         acc += tl.load(addend + m[:, None] * addend_m + n * addend_n, mask).to(tl.float32)
     tl.store(out, acc, mask)
-
-
-class Grouping(NamedTuple):
-    """How a GEMM falls into groups: by "rows", each with its own `b`, or by "depth"."""
-
-    by: str
-    groups: tables.Groups
-    cols: int
-    b_step: tuple[int, int] = 0, 0  # the rows and depth from one group's `b` to the next
-    b_scale_stride: int = 0  # the same for its scales, in elements
-    b_members: Tensor | None = None  # or else each `b` has an address
-    out_members: Tensor | None = None
 
 
 def allows_tf32() -> bool:

@@ -117,7 +117,7 @@ def _fill_with_nan(tiling: Tiling, to: Outputs, HALVES: tl.constexpr, WIDTH: tl.
         tile = tile_of(index, tiling)
         n = (tile.first + gl.arange(0, WIDTH, LAYOUT)).to(gl.int64)
         for down in range(gl.minimum(tile.end - tile.top, 128)):
-            m = (tile.top + down).to(gl.int64)
+            m = tile.top.to(gl.int64) + down
             for half in gl.static_range(HALVES):
                 gl.store(to.row + (m * HALVES + half) * cols + n, nan, n < cols)
                 if to.col is not None:
@@ -133,7 +133,9 @@ def _fill_spare_rows(tiling: Tiling, out: tl.tensor, width: tl.tensor) -> None:
         value = gl.where(entry(table, 2 * groups + 2) != 0, float("nan"), 0.0)
         for start in range(0, width, 1024):
             n = start + gl.arange(0, 1024, gl.BlockedLayout([8], [32], [4], [0]))
-            gl.store(out + m.to(gl.int64) * width + n, value.to(out.dtype.element_ty), n < width)
+            gl.store(
+                out + gl.cast(m, gl.int64) * width + n, value.to(out.dtype.element_ty), n < width
+            )
 
 
 @gluon.jit

@@ -13,8 +13,7 @@ from ...cast.gpu.cast import NO_ACTIVATION, NOTHING
 from ...launch.backend import Chip
 from ...launch.gpu.launcher import Count, Heads, Pointer, Scalars, Size, Stride, Tiles, kernel
 from ...launch.trace import smaller
-from ..product import Product, aligned_rows
-from .gemm import Grouping
+from ..product import Grouping, Product, aligned_rows
 from .hopper import BAND
 from .hopper_epilogue import Outputs
 from .hopper_loop import Scales, multiply
