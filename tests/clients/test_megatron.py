@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 import transformer_engine.pytorch as te
@@ -270,6 +271,20 @@ def _sharded_parameters(example):
         assert actual == pytest.approx(losses(plain, "bf16", **NVFP4), rel=2e-3), actual
 
 
+def _overlapped_collectives(example):
+    """The option behind --tp-comm-overlap. Two ranks sum in the same order with a ring."""
+    for recipe, experts, linears in [("delayed", None, 4), ("bf16", 4, 2)]:
+        plain, ring = (
+            example.Trainer(recipe, experts, tp_comm_overlap=overlaps, **SMALL)
+            for overlaps in (False, True)
+        )
+        with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as sends:
+            expected = [plain.step(step) for step in range(2)]
+            assert not sends.called
+            assert [ring.step(step) for step in range(2)] == pytest.approx(expected, rel=1e-4)
+        assert sends.call_count == 2 * linears
+
+
 def _losses_in_each_layout(folder):
     with megatron() as example:  # here, as each new rank takes seconds to import Megatron
         _sharded_parameters(example)
@@ -277,6 +292,8 @@ def _losses_in_each_layout(folder):
     for name, sizes in LAYOUTS.items():
         with megatron(**sizes) as example:
             losses[name] = _losses_from(example, folder, name)
+            if name == "tensor":
+                _overlapped_collectives(example)
     return losses
 
 
