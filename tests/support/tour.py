@@ -190,6 +190,18 @@ def route(x):
     return local + grads, []
 
 
+def move_chunks(x):
+    """Each item's first token goes to its end, and then it is padded."""
+    batch, tokens, _ = x.shape
+    sizes = torch.tensor([1, tokens - 1], device=x.device).repeat(batch)
+    order, pad = torch.arange(2 * batch, device=x.device) ^ 1, te.Fp8Padding(batch, tokens + 3)
+
+    def move(rows):
+        return pad(te.moe_sort_chunks_by_index(rows, sizes, order), [tokens] * batch)[0]
+
+    return _both_passes(move, x.flatten(0, 1))
+
+
 def choose_experts(x):
     logits = x[:, -1].detach().requires_grad_()  # few tokens, as the interpreter is slow at them
     # At huge logits, the gradient of normalized weights would be rounding noise.
@@ -213,7 +225,7 @@ _OTHERS = (
     transpose, activate, activation_gradient, drop, normalize, experts, routed_experts,
     attend, attend_padded,
     attend_packed, decode_from_cache, rotate, cross_entropy, head_and_loss, route,
-    choose_experts, adam,
+    move_chunks, choose_experts, adam,
 )  # fmt: skip
 STOPS = {
     **{f"multiply_{pair[0]}": functools.partial(multiply, *pair) for pair in _PAIRS},

@@ -9,19 +9,17 @@ A padded map has gaps between the rows in use. `spread_rows` would leave those u
 `gather_rows` takes its place.
 """
 
-import itertools
-import operator
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..cast import cast
-from ..launch import backend, tables
+from ..launch import backend
 from . import gpu
 from .routing import at_least_fp32
 
 INVALID = -2
+_FLOATS = torch.float32, torch.bfloat16, torch.float16
+_MOST_CHUNKS = 1024  # that one program sorts
 
 
 def _with_count(rows: Tensor, count: Tensor) -> Tensor:
@@ -51,6 +49,8 @@ def map_from_chunks(sizes: Tensor, order: Tensor, length: int) -> Tensor:
     All entries are `INVALID` unless the sizes divide up `length` rows and `order` is a permutation.
     """
     count = sizes.shape[0]
+    if not torch.compiler.is_compiling() and count <= _MOST_CHUNKS and _on_gpu(sizes, order):
+        return gpu.chunks.sorting_map(sizes, order, length)
     is_valid = (order.sort().values == torch.arange(count, device=order.device)) & (sizes >= 0)
     order = order.clamp(0, count - 1)
     new_ends = sizes[order].cumsum(0)
@@ -180,28 +180,13 @@ def gather_rows(
 
 def resize_chunks(x: Tensor, old: list[int], new: list[int]) -> Tensor:
     """Lengthen all chunks of rows with zeros, or cut them all short."""
-    is_matrix = x.dim() == 2 and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    if is_matrix and not torch.compiler.is_compiling() and _on_gpu(x):
-        return cast.compute(x, cast.Prologue(tokens=_resized_rows(old, new, x.device)))
+    if x.dim() == 2 and x.dtype in _FLOATS and not torch.compiler.is_compiling() and _on_gpu(x):
+        return gpu.chunks.resize(x, old, new)
     spare = [abs(a - b) for a, b in zip(old, new)]
     if sum(new) < sum(old):
         return torch.cat(x.split([n for pair in zip(new, spare) for n in pair])[::2])
     zeros = x.new_zeros(sum(spare), *x.shape[1:]).split(spare)
     return torch.cat([piece for pair in zip(x.split(old), zeros) for piece in pair])
-
-
-def _resized_rows(old: list[int], new: list[int], device: torch.device) -> Tensor:
-    """The old row that each new one copies, or a negative number.
-
-    A chunk is two runs, its kept rows and its zeros, and each run is shifted as a whole.
-    """
-    starts, new_starts = (tuple(itertools.accumulate(n, initial=0)) for n in (old, new))
-    length, kept_ends = new_starts[-1], map(operator.add, new_starts, map(min, old, new))
-    ends = itertools.chain(*zip(kept_ends, new_starts[1:]))
-    shifts = itertools.chain(*zip(map(operator.sub, starts[:-1], new_starts), [-length] * len(old)))
-    run_ends, run_shifts = tables.table((*ends, *shifts), device).chunk(2)
-    rows = torch.arange(length, device=device)
-    return rows.add_(run_shifts[torch.searchsorted(run_ends, rows, right=True)])
 
 
 def _new_dots(tokens: Tensor, rows: Tensor, row_map: Tensor, dtype: torch.dtype) -> Tensor:
