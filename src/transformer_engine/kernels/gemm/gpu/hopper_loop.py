@@ -22,6 +22,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
+from ...launch.gpu.heads import corner
 from .hopper_epilogue import Outputs, epilogue
 from .hopper_tiles import ROUNDED, Tiling, reinterpret, result_of, tile_count, tile_of
 
@@ -99,7 +100,7 @@ def _load_transposed(
     """Load a step of the depth, or the `left` that remain of it and then zeros."""
     count = gl.minimum(left, to.shape[0])
     whole = reinterpret(to, source.dtype, source.block_shape, source.layout)
-    _load_tile(source, [0, 0, k + count, to.shape[0] - count, start], done, whole)
+    _load_tile(source, corner(source, 0, 0, k, count, start), done, whole)
 
 
 @gluon.jit

@@ -7,6 +7,7 @@ no C compiler, and takes a fraction of the host time.
 import contextlib
 import ctypes
 import functools
+import math
 import struct
 import threading
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,7 @@ _MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
 _MAP_ARGUMENTS = struct.Struct("<5Q5Q5I5I")  # a tensor map's sizes, strides, block and steps
 _L2_PROMOTION_128B = 2  # CUtensorMapL2promotion
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType: a copy only needs the width
+_FAR = 1 << 30  # see `heads_map`
 
 
 @functools.cache
@@ -89,20 +91,28 @@ def heads_map(
     itemsize: int,
     block: tuple[int, ...],
     swizzle: int,
-) -> bytes:
+) -> tuple[bytes, int, int, int, int]:
     """Describe [batch, heads, tokens, channels] so that a copy can stop at any token.
 
     The copy engine clips a tile only at the end of a dimension. So tokens get two: the token at
-    which the copy stops, and the tile's worth of rows before that. To copy n rows from token t, a
-    kernel asks for [batch, head, t + n, tile rows - n, 0]. The rows past n then read as zeros, and
-    are not written. The map starts a tile before the tensor, but such a copy stays inside it.
+    which the copy stops, and 2^30 rows that end there. A copy of n tokens starts n rows before that
+    end, and its other rows read as zeros, and are not written.
+
+    Another dimension takes those 2^30 rows off the address again, by wrapping it around 2^64. The
+    map cannot just start earlier: the engine reads its first address for a tile that is all zeros.
+    That leaves one dimension for batch and heads. The numbers after the map are `heads.corner`'s.
     """
     batch, heads, tokens, channels = shape
-    rows = block[3]
     # The stride of a dimension of 1 can be anything, and the driver checks them all.
-    item, head, token = (stride if n > 1 else 16 for n, stride in zip(shape[:3], strides))
-    sizes, start = (batch, heads, tokens + 1, rows, channels), address - rows * token * itemsize
-    return _encode(index, start, sizes, (item, head, token, token), itemsize, block, swizzle)
+    item, head, token = (stride if n > 1 else 0 for n, stride in zip(shape[:3], strides))
+    unit, token = math.gcd(item, head) or 16, token or 16
+    places = ((batch - 1) * item + (heads - 1) * head) // unit + 1
+    if places >= 1 << 31:
+        raise ValueError(f"strides {strides} lead too far for the copy engine: copy the tensor")
+    sizes = _FAR + 1, places, tokens + 1, _FAR, channels
+    steps = (1 << 34) - token, unit, token, token
+    described = _encode(index, address, sizes, steps, itemsize, block, swizzle)
+    return described, item // unit, head // unit, _FAR, _FAR
 
 
 def _encode(

@@ -45,7 +45,7 @@ Count: TypeAlias = tl.tensor  # int32
 Real: TypeAlias = tl.tensor  # float32
 Tiles: TypeAlias = tl.tensor  # (matrix, tile rows, tile columns) or None, for the copy engine
 #: As Tiles, for Gluon: ([batch, heads, tokens, channels], tile rows, tile columns) or None.
-#: `driver.heads_map` says how a kernel addresses it.
+#: A kernel addresses it with `heads.corner`.
 Heads: TypeAlias = tl.tensor
 
 _OPTIONS = {"num_warps": 4, "num_stages": 3, "maxnreg": None, "enable_fp_fusion": True}
@@ -83,7 +83,7 @@ _KINDS = {
     "constexpr": _Kind("{0}", ""),
 }
 _MAPPED = "Tiles", "Heads"
-_UNREAD = (0,) * 10  # Triton passes a map's sizes and strides beside it, which Heads do not use
+_UNREAD = (0,) * 6  # of the ten sizes and strides that Triton passes beside a map, Heads use four
 _SCALAR_TYPES = {"Size": "i32", "Stride": "i64", "Count": "i32", "Real": "fp32"}
 
 
@@ -107,10 +107,10 @@ def _describe(tiles: Any, form: Any, index: int) -> tuple[Any, ...]:
 
 def _describe_heads(heads: Any, form: Any, index: int) -> tuple[Any, ...]:
     if heads is None:
-        return b"", *_UNREAD
+        return b"", 0, 0, 0, 0, *_UNREAD
     t = heads[0]
     address = t.data_ptr() or _null_address(t)
-    return driver.heads_map(index, address, t.shape, t.stride(), t.itemsize, *form), *_UNREAD
+    return *driver.heads_map(index, address, t.shape, t.stride(), t.itemsize, *form), *_UNREAD
 
 
 def _null_address(tensor: torch.Tensor) -> int:
@@ -258,7 +258,8 @@ class Kernel:
                 shape, strides, _ = program.variable(heads := value[0]).form
                 form = ", ".join(map(source, (shape, strides, heads.itemsize, *it.maps[name])))
                 place = f"{program.device.index}, {program.address(heads)}"
-                values += f"{source(driver.heads_map)}({place}, {form})", *map(source, _UNREAD)
+                values.append(f"(mapped := {source(driver.heads_map)}({place}, {form}))[0]")
+                values += *(f"mapped[{i}]" for i in range(1, 5)), *map(source, _UNREAD)
             else:
                 is_address = kind in ("Pointer", "Scalars")
                 values.append(program.address(value) if is_address else source(value))
