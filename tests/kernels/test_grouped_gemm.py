@@ -111,27 +111,30 @@ def test_hoppers_kernel_against_float64(names, cols, depth):
     xs, dys = casts.cast(x, groups, spec), casts.cast(dy, groups, spec)
     ws, rest = encoded_weights(stack, weights), (groups, x.dtype, True)
     totals = [torch.ones(cols, depth, device=DEVICE) for _ in SIZES]
-    with hopper_launches(4):
+    with hopper_launches(5):
         y = grouped.gemm_rows(GroupedProduct(xs.row, ws[0], (cols, depth), False, *rest, bias))
         dx = grouped.gemm_rows(GroupedProduct(dys.row, ws[1], (cols, depth), True, *rest))
         dws = grouped.gemm_depth(Product(dys.col, xs.col, x.dtype), groups)
         grouped.gemm_depth(Product(dys.col, xs.col, torch.float32), groups, totals, True)
+        firsts = torch.full((count, cols, depth), torch.nan, device=DEVICE)
+        grouped.gemm_depth(Product(dys.col, xs.col, torch.float32), groups, firsts)
 
     assert not y[-SPARE:].any() and not dx[-SPARE:].any()
     if weights.scaling == "none":
         exact = [(w.double(), w.double().t()) for w in stack]
     else:
         exact = decoded(ws, [cols] * count, depth)
-    parts = y[:-SPARE].split(SIZES), dx[:-SPARE].split(SIZES), dws, totals, bias
+    parts = y[:-SPARE].split(SIZES), dx[:-SPARE].split(SIZES), dws, totals, firsts, bias
     operands = decoded(xs, SIZES, depth), decoded(dys, SIZES, cols), exact
-    for y_i, dx_i, dw_i, total, bias_i, a, g, w in zip(*parts, *operands, strict=True):
+    for y_i, dx_i, dw_i, total, first, bias_i, a, g, w in zip(*parts, *operands, strict=True):
         if a is None:
-            assert not dw_i.any() and (total == 1).all()
+            assert not dw_i.any() and not first.any() and (total == 1).all()
             continue
         assert relative_error(y_i, a[0] @ w[0].t() + bias_i) < 4e-3
         assert relative_error(dx_i, g[0] @ w[1].t()) < 4e-3
         assert relative_error(dw_i, g[1] @ a[1].t()) < 4e-3
         assert relative_error(total, 1 + g[1] @ a[1].t()) < 3e-4
+        assert relative_error(first, g[1] @ a[1].t()) < 3e-4
 
 
 @pytest.mark.gpu

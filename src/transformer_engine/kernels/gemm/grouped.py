@@ -160,7 +160,7 @@ def gemm_activation(
 def _hopper_sums(product: Product, chip: Chip, out: Tensor, accumulate: bool) -> bool:
     """Whether Hopper's kernel takes these products along the depth."""
     a, b, dtype = product.a.data, product.b.data, product.dtype
-    if dtype not in ((torch.float32,) if accumulate else HALVES) or out.dtype != dtype:
+    if out.dtype != dtype or (dtype != torch.float32 and (accumulate or dtype not in HALVES)):
         return False
     is_readable = product.a.scale is not None or (
         a.dtype in HALVES and all(_has_aligned_rows(x.t(), a.dtype) for x in (a, b))
@@ -193,7 +193,7 @@ def gemm_depth(
     if chip:
         grouping = Grouping("depth", groups, cols, out_members=addresses)
         if _hopper_sums(product, chip, out, accumulate):
-            kind = "accumulate" if accumulate else "none"
+            kind = "none" if out.dtype in HALVES else "accumulate" if accumulate else "overwrite"
             gpu.hopper_grouped.gemm(product, chip, grouping, out, kind)
         else:
             gpu.gemm.gemm(product, out if accumulate else None, out, chip, grouping)

@@ -163,7 +163,8 @@ def epilogue(
             for group in range(gl.program_id(0), tiling.groups, gl.num_programs(0)):
                 gl.store(to.scale_inv + group, inverse)
     largest = _own_amax(gl.zeros([HEIGHT, 64], gl.float32, _patches(HEIGHT, 1)))
-    turn, tiles = 0, 0 if KIND == "accumulate" else tile_count(tiling)
+    IS_IDLE: tl.constexpr = KIND == "accumulate" or KIND == "overwrite"  # float32 passes it by
+    turn, tiles = 0, 0 if IS_IDLE else tile_count(tiling)
     for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
         tile = tile_of(index, tiling)
         shape, first = (tile.end, cols), tile.first
@@ -197,7 +198,7 @@ def epilogue(
                 if to.other is not None:
                     y = (y.to(gl.float32) + z.to(gl.float32)).to(y.dtype)
                 gl.store(out + corner + within, y, mask)
-            elif KIND != "accumulate":
+            elif not IS_IDLE:
                 if KIND == "activation":
                     # Backward is the next to need these, so they should not crowd the L2 cache.
                     gl.store(out + corner + within, y, mask, cache_modifier=".cs")

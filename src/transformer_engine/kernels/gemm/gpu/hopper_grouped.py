@@ -68,7 +68,8 @@ def gemm(
 ) -> None:  # fmt: skip
     """As the dense `gemm`, with no residual or gradient. `weights` multiply an activation's rows.
 
-    Grouped by rows, `b` holds all the groups' matrices: one below the other, or side by side.
+    The kind "overwrite" writes a float32 `out`. Grouped by rows, `b` holds all the groups'
+    matrices: one below the other, or side by side.
     """
     (_, a, a_scale, _), (b_scheme, b, b_scale, _), dtype, split, bias = product
     by, groups, cols, b_step, b_scales_each, _, members = grouping
@@ -91,7 +92,7 @@ def gemm(
     _hopper_grouped_gemm(
         (smaller(down * -(-cols // advance), chip.processors),), groups.on(a.device),
         a_tiles, a_heads, b_tiles, b_heads, a_scale, b_scale, bias,
-        *((out, None) if kind == "accumulate" else (None, out)), members, weights,
+        *((out, None) if out.dtype == torch.float32 else (None, out)), members, weights,
         row and row.data, col and col.data, scale_ref.scale, scale_ref.amax, row and row.scale,
         rows, cols, depth, col.data.shape[1] if col else 0, BAND, count, *b_step,
         *strides, b_scales_each, by == "rows", by == "rows" and groups.host is None,

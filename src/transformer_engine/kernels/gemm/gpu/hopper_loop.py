@@ -24,7 +24,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ...launch.gpu.heads import corner
 from .hopper_epilogue import Outputs, epilogue
-from .hopper_tiles import ROUNDED, Tiling, reinterpret, result_of, tile_count, tile_of
+from .hopper_tiles import ROUNDED, Tile, Tiling, reinterpret, result_of, tile_count, tile_of
 
 STAGES = tl.constexpr(3)
 _FACTORS = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -49,7 +49,7 @@ class Terms(NamedTuple):
     b_scale: tl.tensor
     bias: tl.tensor
     width: tl.tensor  # of the whole product
-    totals: tl.tensor  # float32, to add the product to
+    totals: tl.tensor  # float32, to add the product to or to overwrite
     members: tl.tensor  # or the address of each group's
 
 
@@ -173,9 +173,9 @@ def _add_scaled(
 @gluon.jit
 def _deliver(
     acc: tl.tensor, top: tl.tensor, start: tl.tensor, end: tl.tensor, to: tl.tensor,
-    alpha: tl.tensor, bias: tl.tensor, totals: tl.tensor, rows: tl.tensor,
+    alpha: tl.tensor, bias: tl.tensor, totals: tl.tensor, rows: tl.tensor, ADDS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Scale half a tile, and round it into shared memory or add it to float32 totals."""
+    """Scale half a tile, and round it into shared memory or send it to float32 totals."""
     acc *= alpha
     n = start + gl.arange(0, 128, gl.SliceLayout(0, acc.type.layout))
     if bias is not None:
@@ -183,17 +183,30 @@ def _deliver(
     if totals is None:
         to.store(acc.to(to.dtype))
     else:
-        # Each element is added to once, so the result repeats; the atomic only saves a wait.
         m = top + gl.arange(0, 64, gl.SliceLayout(1, acc.type.layout))
         at = totals + m.to(gl.int64)[:, None] * end + n[None, :]
-        gl.atomic_add(at, acc, (m < rows)[:, None] & (n < end)[None, :], sem="relaxed")
+        inside = (m < rows)[:, None] & (n < end)[None, :]
+        if ADDS:  # once to each element, so the result repeats; the atomic only saves a wait
+            gl.atomic_add(at, acc, inside, sem="relaxed")
+        else:
+            gl.store(at, acc, inside)
+
+
+@gluon.jit
+def _prefetch_totals(tile: Tile, tiling: Tiling, terms: Terms, WHICH: tl.constexpr) -> None:
+    """Bring an MMA group's totals into the L2 cache. An expert's sums are too short to hide it."""
+    i = gl.arange(0, 512, gl.BlockedLayout([1], [32], [4], [0]))
+    m = gl.minimum(tile.top + 64 * WHICH + i // 8, tile.end - 1)
+    n = gl.minimum(tile.first + i % 8 * 32, tiling.cols - 1)
+    at = result_of(tile, tiling, terms.totals, terms.members) + m.to(gl.int64) * tiling.cols + n
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], gl.int32, False, 1)
 
 
 @gluon.jit
 def _mma(
     ring: tl.tuple, handover: tl.tuple, tiling: Tiling, terms: Terms,
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr,
-    SPLIT: tl.constexpr, SHARING: tl.constexpr, WHICH: tl.constexpr,
+    SPLIT: tl.constexpr, SHARING: tl.constexpr, ADDS: tl.constexpr, WHICH: tl.constexpr,
 ) -> None:  # fmt: skip
     a_tiles, b_tiles, a_factors, b_factors, loaded, consumed = ring
     stage, phase, turn = 0, 0, 1
@@ -202,6 +215,8 @@ def _mma(
         if tiling.by_depth is not None:
             span = tile_of(index, tiling)
             depth = span.k_end - span.k_start
+            if ADDS:
+                _prefetch_totals(span, tiling, terms, WHICH)
         left, right = _zeros(a_tiles), _zeros(a_tiles)
         for _k in range(0, depth, _step(a_tiles.dtype)):
             mbarrier.wait(loaded.index(stage), phase)
@@ -230,16 +245,16 @@ def _mma(
                 left, right = hopper.warpgroup_mma_wait(0, deps=(one, two))
                 mbarrier.arrive(consumed.index(stage))
             stage, phase = _next(stage, phase)
-        _finish(left, right, index, tiling, handover, turn, terms, SHARING, WHICH)
+        _finish(left, right, index, tiling, handover, turn, terms, SHARING, ADDS, WHICH)
         turn ^= 1
 
 
 @gluon.jit
 def _finish(
     left: tl.tensor, right: tl.tensor, index: tl.tensor, tiling: Tiling, handover: tl.tuple,
-    turn: tl.tensor, terms: Terms, SHARING: tl.constexpr, WHICH: tl.constexpr,
+    turn: tl.tensor, terms: Terms, SHARING: tl.constexpr, ADDS: tl.constexpr, WHICH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Hand an MMA group's sums to the epilogue, or add them to the totals."""
+    """Hand an MMA group's sums to the epilogue, or to the totals."""
     rounded, ready, finished = handover
     tile, width, alpha = tile_of(index, tiling), terms.width, 1.0
     if terms.a_scale is not None and not SHARING:
@@ -254,7 +269,7 @@ def _finish(
             width if half else tiling.cols, rounded.index(2 * WHICH + half), alpha,
             None if terms.bias is None else terms.bias + tile.group.to(gl.int64) * width,
             None if terms.totals is None else result_of(tile, tiling, terms.totals, terms.members),
-            tile.end,
+            tile.end, ADDS,
         )  # fmt: skip
     if terms.totals is None:
         mbarrier.arrive(ready.index(WHICH))
@@ -302,14 +317,19 @@ def multiply(
     handover = rounded, ready, finished
     REGISTERS: tl.constexpr = 216 if SHARING else 208 if SPLIT else 168
     HEIGHT: tl.constexpr = block_height(SPLIT)
+    ADDS: tl.constexpr = KIND == "accumulate"
     gl.warp_specialize(
         [
             (epilogue, (
                 handover, tiling, to, KIND, FUNCTION, GATED, ALPHA, LIMIT, OFFSET, TO_NAN, HEIGHT,
                 SPARE,
             )),
-            (_mma, (ring, handover, tiling, terms, A_TRANSPOSED, B_TRANSPOSED, SPLIT, SHARING, 0)),
-            (_mma, (ring, handover, tiling, terms, A_TRANSPOSED, B_TRANSPOSED, SPLIT, SHARING, 1)),
+            (_mma, (
+                ring, handover, tiling, terms, A_TRANSPOSED, B_TRANSPOSED, SPLIT, SHARING, ADDS, 0,
+            )),
+            (_mma, (
+                ring, handover, tiling, terms, A_TRANSPOSED, B_TRANSPOSED, SPLIT, SHARING, ADDS, 1,
+            )),
             (_producer, (
                 a, b, a_scales, b_scales, b_each_group, ring, tiling,
                 A_TRANSPOSED, B_TRANSPOSED, SHARING,
