@@ -71,6 +71,19 @@ def test_trains_and_resumes(example, recipe, experts, tmp_path):
     assert [resumed.step(step) for step in range(8, 11)] == pytest.approx(expected, rel=5e-3)
 
 
+@pytest.mark.filterwarnings("ignore:fp8_dpa has no FP8 kernel")
+@pytest.mark.parametrize("option", ["fp8_dot_product_attention", "fp8_multi_head_attention"])
+def test_fp8_attention(example, option, tmp_path):
+    trainer, resumed = (example.Trainer("delayed", None, **{option: True}) for _ in range(2))
+    losses = [trainer.step(step) for step in range(8)]
+    assert losses[-1] < 0.75 * losses[0], losses
+    cores = [each for each in trainer.model.modules() if isinstance(each, te.DotProductAttention)]
+    assert {each.fp8 for each in cores} == {True}
+    trainer.save(str(tmp_path))
+    resumed.load(str(tmp_path))
+    assert resumed.step(8) == pytest.approx(trainer.step(8), rel=0.01)
+
+
 @pytest.mark.parametrize("experts", [None, 4])
 def test_bf16_loss_is_that_of_the_local_layers(example, experts):
     trainer = example.Trainer("bf16", experts)

@@ -86,8 +86,6 @@ def test_clients_keywords(kind):
     [
         (DelayedScaling, "interval", 2, NotImplementedError),
         (DelayedScaling, "override_linear_precision", (False, False, True), NotImplementedError),
-        (DelayedScaling, "fp8_dpa", True, NotImplementedError),
-        (Float8CurrentScaling, "fp8_mha", True, NotImplementedError),
         (DelayedScaling, "backward_override", "dequantized", NotImplementedError),
         (Float8BlockScaling, "backward_override", "bf16", ValueError),
         (MXFP8BlockScaling, "enable_2d_quantization", True, NotImplementedError),

@@ -48,7 +48,7 @@ def _share(lengths):
     return torch.cat([s.tensor_split(2 * size)[c] for s in sequences for c in (rank, -1 - rank)])
 
 
-def _compare(comm_type, options, call, compiled=False):
+def _compare(comm_type, options, call, compiled=False, recipe=None):
     attention = DotProductAttention(8, **{"kv_channels": 8, "num_gqa_groups": 4, **options})
     layout, lengths = attention.qkv_format, [32]
     if layout == "thd":
@@ -69,9 +69,12 @@ def _compare(comm_type, options, call, compiled=False):
     parameters = [torch.nn.init.normal_(p) for p in attention.parameters()]
 
     def run(tensors):
-        result = attention(*tensors, **call)
+        with te.autocast(recipe is not None, recipe=recipe):
+            result = attention(*tensors, **call)
         out, *largest = result if attention.return_max_logit else (result,)
-        return out, *torch.autograd.grad(out, [*tensors, *parameters], out.detach().cos()), *largest
+        grad = out.detach().cos()
+        grad = grad.mul(8).round() / 8 if recipe else grad  # E4M3 holds these exactly
+        return out, *torch.autograd.grad(out, [*tensors, *parameters], grad), *largest
 
     expected = list(run(whole))
     shares = [_share(n) for n in (lengths, lengths, key_lengths, key_lengths)]
@@ -82,7 +85,8 @@ def _compare(comm_type, options, call, compiled=False):
     actual = run([t.index_select(dim, share) for t, share in zip(whole, shares[1:])])
     if parameters:
         dist.all_reduce(actual[4])
-    assert max(map(relative_error, actual, expected)) < 1e-5, (options, call)
+    # In FP8, a chunk's own scale changes only what is subnormal.
+    assert max(map(relative_error, actual, expected)) < (1e-3 if recipe else 1e-5), (options, call)
 
 
 def _all_cases(comm_type):
@@ -90,6 +94,8 @@ def _all_cases(comm_type):
         _compare(comm_type, options, call)
     if dist.get_world_size() == 2:
         _compare(comm_type, *CASES[0], compiled=True)
+        for case, name in zip(CASES, itertools.cycle(["current", "block"])):
+            _compare(comm_type, *case, recipe=RECIPES[name](fp8_dpa=True))
 
 
 @pytest.mark.parametrize("comm_type", COMM_TYPES)
@@ -117,6 +123,19 @@ def _layers():
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_layer_with_rope_under_every_recipe(size):
     run_ranks(size, _layers)
+
+
+def _delayed_fp8_attention():
+    attention = DotProductAttention(2, 8, cp_group=dist.group.WORLD, cp_comm_type="a2a")
+    qkv = torch.ones(3, 16, 1, 2, 8)
+    qkv[..., 1, :] = 7  # the head that rank 1 attends with
+    with te.autocast(recipe=RECIPES["delayed"](fp8_dpa=True)):
+        attention(*qkv)
+    return attention.fp8_meta["scaling_fwd"].scale[2].item()
+
+
+def test_ranks_agree_on_attentions_delayed_scale():
+    assert run_ranks(2, _delayed_fp8_attention) == [448 / 7] * 2
 
 
 def _dropout(comm_type):

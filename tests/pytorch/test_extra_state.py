@@ -104,7 +104,7 @@ def test_no_state(state):
 
 def test_megatrons_subclass_with_cuda_tensors_and_unbuilt_options():
     recipe, scales = DelayedScaling(amax_history_len=4), random_scales(4, 3)
-    recipe.fp8_dpa = True
+    recipe.fp8_dpa, recipe.backward_override = True, "dequantized"
     state = dict(recipe=recipe, extra_fp8_variables={"local_recipes": [recipe]})
     data = pickle.dumps(state | scales._asdict(), 3)
     ours = b"transformer_engine.common.recipe\nDelayedScaling"
@@ -112,7 +112,7 @@ def test_megatrons_subclass_with_cuda_tensors_and_unbuilt_options():
     data = data.replace(b"X\x03\x00\x00\x00cpuq\x03", b"\x8c\x06cuda:0q\x03")
     assert b"megatron" in data and b"cuda:0" in data
     loaded = read(as_tensor(data), KEY, 3)
-    assert loaded[0] == DelayedScaling(amax_history_len=4)
+    assert loaded[0] == DelayedScaling(amax_history_len=4, fp8_dpa=True)
     assert_same(loaded[1], scales)
 
 

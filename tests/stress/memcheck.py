@@ -10,6 +10,7 @@ import sys
 
 import torch
 
+from support.fp8_tour import FP8_STOPS
 from support.tour import STOPS
 
 #: No size fills a tile. The second has the widths that Hopper's fused GEMM takes.
@@ -20,8 +21,9 @@ LARGE = 3, 433, 1232
 if __name__ == "__main__":
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") != "1":
         sys.exit("set PYTORCH_NO_CUDA_MEMORY_CACHING=1: the caching allocator hides stray accesses")
-    for name in sys.argv[1:] or STOPS:
+    stops = STOPS | FP8_STOPS
+    for name in sys.argv[1:] or stops:
         for shape in (*SHAPES, LARGE) if name.startswith("multiply") else SHAPES:
-            STOPS[name](torch.randn(shape, dtype=torch.bfloat16).cuda())
+            stops[name](torch.randn(shape, dtype=torch.bfloat16).cuda())
             torch.cuda.synchronize()
         print("ran", name, flush=True)

@@ -15,11 +15,12 @@ import pytest
 import torch
 
 from support import DEVICE, simulate
+from support.fp8_tour import FP8_STOPS
 from support.tour import STOPS
 from transformer_engine import kernels
 from transformer_engine.kernels.launch import gpu
 
-FP8_ONLY = {"_transpose", "_encode_microscaled", "_hadamard", "_decode"}
+FP8_ONLY = {"_transpose", "_encode_microscaled", "_hadamard", "_decode", "_encode_heads"}
 
 
 def declared():
@@ -44,7 +45,7 @@ def compile_tour(arch, every_variant):
             reached.add(name)
 
         with mock.patch.object(gpu.launcher.Kernel, "interpret", visit):
-            for stop in STOPS.values():  # large enough for the GEMM's largest tiles
+            for stop in (STOPS | FP8_STOPS).values():  # large enough for the GEMM's largest tiles
                 stop(torch.zeros(3, 130, 256, dtype=torch.bfloat16))
 
     left_out = set() if arch == 90 else {name for name in names if "hopper" in name}

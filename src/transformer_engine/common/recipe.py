@@ -67,6 +67,8 @@ def _is_finite(value: Any) -> bool:
 class Recipe:
     """The base of all recipes. They are mutable, and compare by value.
 
+    `fp8_dpa` runs attention's products in FP8, forward and backward. `fp8_mha` does the same.
+
     `backward_override` leaves the backward GEMMs and the gradients unquantized. They read the
     original inputs and weights with "high_precision", and the forward pass's rounded ones with
     "dequantized".
@@ -104,12 +106,16 @@ class Recipe:
 
     def validate(self) -> None:
         """Raise ValueError for an invalid attribute, or NotImplementedError for an unbuilt one."""
-        self._refuse("fp8_dpa", "fp8_mha")
         if self.backward_override is not None:
             is_known = self.backward_override in ("high_precision", "dequantized")
             self._require("backward_override", is_known, "'high_precision' or 'dequantized'")
             if self.delayed():
                 self._refuse("backward_override")
+            if self.backward_override == "high_precision" and (self.fp8_dpa or self.fp8_mha):
+                raise NotImplementedError(
+                    "backward_override='high_precision' does not go with fp8_dpa or fp8_mha: "
+                    "attention's backward pass must read the rounded operands. Use 'dequantized'"
+                )
         is_usable = self.fp8_format is Format.E4M3 or self.fp8_format is Format.HYBRID
         self._require("fp8_format", is_usable, "Format.E4M3 or Format.HYBRID")
         for name in _GEMMS:
@@ -360,6 +366,7 @@ class CustomRecipe(Recipe):
 
     def validate(self) -> None:
         super().validate()
+        self._refuse("fp8_dpa", "fp8_mha")
         self._require("qfactory", callable(self.qfactory), "a callable")
         rows = self.quantization_alignment
         self._require("quantization_alignment", isinstance(rows, int) and rows > 0, "an int > 0")

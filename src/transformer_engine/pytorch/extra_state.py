@@ -26,8 +26,6 @@ _SLOTS = {"fwd": 3, "bwd": 2}  # for each GEMM
 _DATACLASSES: dict[str, Any] = {**RECIPES, "MMParams": MMParams, "QParams": QParams}
 # A saved recipe never decides how a step runs, so options that we lack need not stop a load.
 _UNBUILT = {
-    "fp8_dpa",
-    "fp8_mha",
     "backward_override",
     "enable_2d_quantization",
     "row_scaled_activation",

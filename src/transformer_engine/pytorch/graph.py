@@ -73,7 +73,7 @@ def save_fp8_tensors(
                 getattr(module, "_module_state", None),
                 next(module.parameters(), None),
             )
-            if not (isinstance(module_state, ModuleState) and module_state.gemms):
+            if not (isinstance(module_state, ModuleState) and module_state.needs_scales()):
                 continue
             if schedule is not None and weight is not None:
                 module_state.states(schedule.length, weight.device)

@@ -263,7 +263,6 @@ def test_bad_options(name, value):
         ("core_attention_bias", lambda new: dict(core_attention_bias_type="post_scale_bias")),
         ("core_attention_bias_type", lambda new: dict(core_attention_bias=new(32, 32))),
         ("alibi_slopes", lambda new: dict(core_attention_bias_type="alibi", alibi_slopes=new(3))),
-        ("fp8_output", lambda new: dict(fp8_output=True)),
     ],
 )
 def test_bad_calls(named, change):

@@ -7,14 +7,18 @@ import torch
 from torch import Tensor
 
 from ...kernels.attention import attention, choice, sdpa
-from ...kernels.attention.terms import NO_LOGIT, Rule
+from ...kernels.attention.fp8_codes import Codes
+from ...kernels.attention.terms import NO_LOGIT, Rule, heads_third
 from ...kernels.launch import trace
 from ...kernels.pointwise import pointwise
+from ..quantization.module_inputs import ModuleInputs
 from ..stages import lazy
 from ..stages.lazy import Value
 from ..stages.stage import Backward, Forward, Setup, Stage
-from . import masks
+from . import fp8, masks
 from .masks import AttentionInputs
+
+_NOT_SAVED = masks.NO_OFFSETS | masks.NO_SCALES
 
 
 def new_seed(device: torch.device) -> Tensor:
@@ -42,7 +46,7 @@ class Attention(Stage):
     saves_output = True
 
     class Saved(NamedTuple):
-        qkv: tuple[Tensor, ...]
+        qkv: Any  # the three tensors, or their `Codes`
         out: Tensor
         lse: Tensor
         inputs: AttentionInputs  # with the spans and the seed that the forward pass made
@@ -52,7 +56,7 @@ class Attention(Stage):
     def _batched(self, *tensors: Tensor) -> list[Tensor]:
         return [t[None] if t.dim() == 3 else t for t in tensors]
 
-    def forward(self, setup: Setup, module: None, *values: Any) -> Forward:
+    def forward(self, setup: Setup, module: ModuleInputs | None, *values: Any) -> Forward:
         rule, tensors = self.rule, [lazy.tensor(each) for each in values]
         given = AttentionInputs(**dict(zip(self.names, tensors[3:])))
         if given.pages is None:
@@ -61,18 +65,26 @@ class Attention(Stage):
         extras, hidden_queries = masks.extras_of(given, q, k, rule, self.is_self)
         # A library's dropout and flash's backward pass need its own state, which only eager code
         # can save: the compiler has to know what is saved before the choice is made.
-        library = None if setup.compiled else choice.library(q, k, v, extras, rule)
+        policy = None if "pages" in self.names else setup.policy.attention  # a cache's are rounded
+        library = None if setup.compiled or policy else choice.library(q, k, v, extras, rule)
+        qkv: Any = tuple(tensors[:3])
         if library and (rule.dropout or library[0] != "cudnn"):
             (out, lse, state), peaks = sdpa.forward(*library, q, k, v, rule), None
         else:
             if rule.dropout and extras.seed is None:
                 extras = extras._replace(seed=new_seed(q.device))
-            (out, lse, peaks), library, state = attention.forward(q, k, v, extras, rule), None, ()
+            library, state = None, ()
+            if policy is None:
+                out, lse, peaks = attention.forward(q, k, v, extras, rule)
+            else:
+                own_scales = tuple(getattr(given, n) for n in self.names if n in masks.NO_SCALES)
+                qkv = fp8.encode(policy, module, (q, k, v), extras.spans, rule, own_scales)
+                out, lse, peaks = fp8.forward(module, qkv, q, extras, rule)
         y = lazy.shaped(out, (*tensors[0].shape[:-2], q.shape[2] * v.shape[3]))
         if hidden_queries is not None:
             pointwise.zero_rows(y, self._rows(hidden_queries), in_place=True)
-        made = given._replace(spans=extras.spans, seed=extras.seed, **masks.NO_OFFSETS)
-        saved = self.Saved(tuple(tensors[:3]), y, lse, made, library, state)
+        made = given._replace(spans=extras.spans, seed=extras.seed, **_NOT_SAVED)
+        saved = self.Saved(qkv, y, lse, made, library, state)
         if peaks is None:
             return Forward((y,), saved)
         return Forward(
@@ -82,9 +94,15 @@ class Attention(Stage):
     def _rows(self, hidden_queries: Tensor) -> Tensor:
         return hidden_queries.T if self.rule.sequence_first else hidden_queries
 
-    def backward(self, setup: Setup, module: None, saved: Saved, dy: Value, *_: Any) -> Backward:
+    def backward(
+        self, setup: Setup, module: ModuleInputs | None, saved: Saved, dy: Value, *_: Any
+    ) -> Backward:
         rule, given, needs = self.rule, saved.inputs, dict(zip(self.names, setup.needs[3:]))
-        q, k, v = self._batched(*map(lazy.tensor, saved.qkv))
+        policy = setup.policy.attention if isinstance(saved.qkv, Codes) else None
+        if policy is None:
+            q, k, v = self._batched(*map(lazy.tensor, saved.qkv))
+        else:
+            q, k, v = (heads_third(each, rule) for each in saved.qkv[:3])
         extras, hidden_queries = masks.extras_of(given, q, k, rule, self.is_self)
         dy = lazy.tensor(dy)
         if hidden_queries is not None:
@@ -95,10 +113,13 @@ class Attention(Stage):
             state = saved.library_state
             qkv = sdpa.backward(*saved.library, grad, q, k, v, out, saved.lse, rule, state)
         else:
-            *qkv, dbias, grads["sinks"] = attention.backward(  # type: ignore[assignment]
-                grad, q, k, v, out, saved.lse, extras, rule, needs.get("bias", False)
+            rest = out, saved.lse, extras, rule, needs.get("bias", False)
+            *qkv, dbias, grads["sinks"] = (
+                attention.backward(grad, q, k, v, *rest)
+                if policy is None
+                else fp8.backward(policy, module, grad, saved.qkv, *rest)
             )
             if dbias is not None and given.bias is not None:
                 grads["bias"] = lazy.shaped(dbias, given.bias.shape)
-        qkv = [lazy.shaped(grad, like.shape) for grad, like in zip(qkv, saved.qkv)]
+        qkv = [lazy.shaped(grad, grad.shape[rule.packed :]) for grad in qkv]
         return Backward((*qkv, *map(grads.get, self.names)))

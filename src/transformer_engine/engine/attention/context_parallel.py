@@ -17,7 +17,10 @@ from ... import _torch_private as private
 from ...kernels.attention import attention as kernels
 from ...kernels.attention.terms import NO_LOGIT, Extras, Rule, heads_first, heads_third, sizes
 from ..distributed import collectives
-from . import attention
+from ..quantization.module_state import ModuleState
+from ..quantization.policy import POLICIES, AttentionPolicy
+from ..runtime import recompute
+from . import attention, fp8
 
 COMM_TYPES = "p2p", "all_gather", "a2a"
 
@@ -105,6 +108,24 @@ class _Tour(NamedTuple):
     group: Any
     ring: bool
     rule: Rule
+    policy: AttentionPolicy | None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, terms: Extras, rule: Rule) -> Any:
+        """One meeting. In FP8 its chunks are scaled by their own amaxes, so that ranks need agree
+        on nothing, and the backward pass makes the same codes again."""
+        if self.policy is None:
+            return kernels.forward(q, k, v, terms, rule)
+        codes = fp8.encode(self.policy, None, (q, k, v), terms.spans, rule)
+        return fp8.forward(None, codes, q, terms, rule)
+
+    def backward(
+        self, grad: Tensor, qkv: tuple[Tensor, Tensor, Tensor], out: Tensor, lse: Tensor,
+        terms: Extras, rule: Rule,
+    ) -> Any:  # fmt: skip
+        if self.policy is None:
+            return kernels.backward(grad, *qkv, out, lse, terms, rule)
+        codes = fp8.encode(self.policy, None, qkv, terms.spans, rule)
+        return fp8.backward(self.policy, None, grad, codes, out, lse, terms, rule)
 
     def visitors(self, own: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Each rank and its tensor. The next one travels while the caller works on this one."""
@@ -180,9 +201,7 @@ class _ByChunks(torch.autograd.Function):
         for source, kv in tour.visitors(torch.cat((k, v), 3)):
             for ours, theirs, terms, rule in tour.meetings(source, q, k, extras, rooms):
                 keys, values = tour.halves(kv)[theirs].tensor_split([key_size], 3)
-                part, part_lse, peak = kernels.forward(
-                    tour.halves(q)[ours], keys, values, terms, rule
-                )
+                part, part_lse, peak = tour.forward(tour.halves(q)[ours], keys, values, terms, rule)
                 so_far = lse.tensor_split(2, 2)[ours]
                 share = heads_third((part_lse - so_far).sigmoid()[..., None], rule)
                 tour.halves(out)[ours].lerp_(part.to(wide), share)
@@ -210,8 +229,8 @@ class _ByChunks(torch.autograd.Function):
                 )
                 keys, values = tour.halves(kv)[theirs].tensor_split([key_size], 3)
                 lse_part = lse.tensor_split(2, 2)[ours]
-                grads = kernels.backward(
-                    grad_part, q_part, keys, values, out_part, lse_part, terms, rule
+                grads = tour.backward(
+                    grad_part, (q_part, keys, values), out_part, lse_part, terms, rule
                 )
                 totals = dq_part, *tour.halves(dkv)[theirs].tensor_split([key_size], 3)
                 for total, part in zip(totals, grads):
@@ -255,7 +274,7 @@ def _check(
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, extras: Extras, rule: Rule, *, group: Any, comm_type: str,
-    bounds: tuple[Tensor, Tensor] | None, local: Callable[..., Any],
+    bounds: tuple[Tensor, Tensor] | None, local: Callable[..., Any], state: ModuleState | None,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """The output for this rank's tokens, and each head's largest logit if the rule asks for it.
 
@@ -263,6 +282,7 @@ def attend(
     whole sequences.
 
     `bounds` say where whole packed sequences of queries and of keys start, and the last ends.
+    `state` is the module's, if this call may be in FP8.
     """
     size = group.size()
     _check(q, k, rule, size, comm_type, bounds)
@@ -282,7 +302,11 @@ def attend(
                 v.index_select(1, k_order),
             )
         extras = extras._replace(seed=attention.new_seed(q.device) if rule.dropout else None)
-        tour = _Tour(group, comm_type == "p2p", rule)
+        policy = None
+        if state is not None:  # a recompute gets the policy of the call that it repeats
+            (call,) = recompute.begin([(state, None)], q.device, None, None)
+            policy = POLICIES[call.region.policy].attention
+        tour = _Tour(group, comm_type == "p2p", rule, policy)
         out, peaks = _ByChunks.apply(q, k, v, extras.sinks, extras, rooms, tour)
         if bounds is not None:
             out = out.index_select(1, q_order.argsort())

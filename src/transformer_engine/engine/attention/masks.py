@@ -38,9 +38,13 @@ class AttentionInputs(NamedTuple):
     spans: Tensor | None = None
     pages: Tensor | None = None
     seed: Tensor | None = None
+    q_scale: Tensor | None = None  # the inverse scales of FP8 inputs: all three or none
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
 
 
 NO_OFFSETS: dict[str, Any] = {n: None for n in AttentionInputs._fields if n.startswith("cu_")}
+NO_SCALES: dict[str, Any] = {n: None for n in AttentionInputs._fields if n.endswith("_scale")}
 
 
 def mask_type_of(name: str) -> str:

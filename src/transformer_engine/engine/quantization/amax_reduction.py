@@ -94,7 +94,7 @@ class AmaxReducer:
             {
                 i - start: module_state.gemms
                 for i, module_state in module_states.items()
-                if i >= start and module_state.gemms
+                if i >= start and module_state.needs_scales()
             },
             {i - start: gemms for i, gemms in self.waiting.items()},
             {place for place, serial in enumerate(self.order) if serial not in module_states},

@@ -80,6 +80,10 @@ class ModuleState:
             state.bound = bound_recipe(saved["bound"])
         return state
 
+    def needs_scales(self) -> bool:
+        """Whether it has delayed scales, or will have when it first runs under such a recipe."""
+        return self.gemms > 0
+
     def states(self, length: int, device: torch.device) -> tuple[ScaleState, ScaleState]:
         """Both scale states, made or remade to have this length and device."""
         forward, backward = self.forward, self.backward

@@ -1,6 +1,7 @@
 """The one place that asks which recipe is active: a recipe lowers to a policy."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,14 @@ def in_layer(scheme: Scheme) -> Scheme:
     return scheme if scheme.scaling in ("none", "custom") else scheme._replace(inf_to_nan=True)
 
 
+class AttentionPolicy(NamedTuple):
+    """What `fp8_dpa` comes to."""
+
+    is_delayed: bool  # or else each group of heads is scaled by its own amax
+    epsilon: float  # the least such amax
+    backward: bool  # that pass is in FP8 too
+
+
 class _PolicyFields(NamedTuple):
     input: Scheme = HIGH_PRECISION
     weight: Scheme = HIGH_PRECISION
@@ -23,6 +32,7 @@ class _PolicyFields(NamedTuple):
     split_wgrad: bool = True
     calibrating: bool = False  # in high precision, record amaxes for delayed scaling
     backward_override: str | None = None  # as a recipe's
+    attention: AttentionPolicy | None = None  # None leaves it in high precision
 
 
 class Policy(_PolicyFields):
@@ -128,6 +138,21 @@ def kind_of(recipe: Any) -> type | None:
     return next((kind for kind in _LOWERINGS if isinstance(recipe, kind)), None)
 
 
+def _attention(
+    recipe: Any, kind: type, scheme: Scheme, other: str, in_backward: bool
+) -> AttentionPolicy | None:
+    """Attention's policy, given the linear layers' input scheme and the environment's settings."""
+    if other == "F16":
+        return None
+    if other and other != "Float8CurrentScaling" and other != kind.__name__:
+        raise NotImplementedError(
+            f"NVTE_DPA_FP8_RECIPE={other} does not go with {type(recipe).__name__}: "
+            "use F16 or Float8CurrentScaling"
+        )
+    is_delayed = scheme.scaling == "given" and other != "Float8CurrentScaling"
+    return AttentionPolicy(is_delayed, scheme.epsilon, in_backward and not recipe.backward_override)
+
+
 class _ByValue(tuple[Any, ...]):
     """A recipe's type and settings, as a cache key that carries the recipe along."""
 
@@ -135,7 +160,7 @@ class _ByValue(tuple[Any, ...]):
 
 
 @functools.lru_cache(maxsize=64)
-def _lower(key: _ByValue) -> tuple[str, Schedule | None]:
+def _lower(key: _ByValue, *environment: Any) -> tuple[str, Schedule | None]:
     recipe = key.recipe
     recipe.validate()
     if (kind := kind_of(recipe)) is None:
@@ -151,6 +176,8 @@ def _lower(key: _ByValue) -> tuple[str, Schedule | None]:
             (recipe.fp8_format.value.max_fwd, recipe.fp8_format.value.max_bwd),
         )
     policy = _LOWERINGS[kind](recipe)._replace(backward_override=recipe.backward_override)
+    if environment:
+        policy = policy._replace(attention=_attention(recipe, kind, policy.input, *environment))
     return name_of(Policy(*policy)), schedule
 
 
@@ -160,6 +187,9 @@ def lower(recipe: recipes.Recipe) -> tuple[str, Schedule | None]:
         raise TypeError(f"recipe must be a Recipe such as DelayedScaling(), got {recipe!r}")
     key = _ByValue((type(recipe), *[item for item in vars(recipe).items() if item[1].__hash__]))
     key.recipe = recipe
+    if recipe.fp8_dpa or recipe.fp8_mha:
+        other, backward = os.getenv("NVTE_DPA_FP8_RECIPE", ""), os.getenv("NVTE_FP8_DPA_BWD")
+        return _lower(key, other, backward != "0")
     return _lower(key)
 
 

@@ -19,13 +19,19 @@ class QuantizeResult(Stage):
     gradient: bool
 
     def forward(self, setup: Setup, module: ModuleInputs, x: Value) -> Forward:
-        return Forward((x if self.gradient else _quantized(setup, module, "output", x),))
+        return Forward((x if self.gradient else self.quantized(setup, module, "output", x),))
 
     def backward(self, setup: Setup, module: ModuleInputs, saved: None, dy: Value) -> Backward:
-        return Backward((_quantized(setup, module, "grad_input", dy) if self.gradient else dy,))
+        return Backward((self.quantized(setup, module, "grad_input", dy) if self.gradient else dy,))
+
+    def quantized(self, setup: Setup, module: ModuleInputs, role: str, value: Value) -> Value:
+        return quantized(setup, module, role, value, (role, 0))
 
 
-def _quantized(setup: Setup, module: ModuleInputs, role: str, value: Value) -> Value:
+def quantized(
+    setup: Setup, module: ModuleInputs, role: str, value: Value, slot: tuple[str, int]
+) -> Value:
+    """`role` picks the scheme, and `slot` any delayed scale."""
     scheme = setup.policy.input if role == "output" else setup.policy.gradient
     if scheme.scaling == "none" and setup.policy.weight is not CUSTOM:
         return value
@@ -36,6 +42,6 @@ def _quantized(setup: Setup, module: ModuleInputs, role: str, value: Value) -> V
     if scheme.scaling == "none":
         return lazy.shaped(x, shape)
     spec = CastSpec(scheme, col=scheme.scaling not in TRANSPOSABLE)
-    data = QuantizedData.of(x, spec, module.scale_ref(role, 0))
+    data = QuantizedData.of(x, spec, module.scale_ref(*slot))
     result = Unwrapped(shape, x.dtype, scheme, data.row, data.col)
     return lazy.tensor(result) if setup.compiled else result  # an operator gives plain tensors

@@ -14,6 +14,7 @@ from ...engine.quantization.module_state import ModuleState
 from ..module import Linear
 from ..module.base import TransformerEngineBaseModule
 from ..module.chained import DTYPES
+from ..module.scaled import ScaledModule
 from . import peft_dispatch, subclasses
 
 CONV1D = "transformers.pytorch_utils.Conv1D"  # GPT-2's linear layer, whose weight is [in, out]
@@ -135,7 +136,7 @@ class WithoutExtraState(TransformerEngineBaseModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """New weights get new scales, so any that a checkpoint has are passed over."""
         own = {key: value for key, value in state_dict.items() if key != f"{prefix}_extra_state"}
-        super(TransformerEngineBaseModule, self)._load_from_state_dict(own, prefix, *args)
+        super(ScaledModule, self)._load_from_state_dict(own, prefix, *args)
         TransformerEngineBaseModule.set_extra_state(self, (self._module_state.recipe, None))
         self._settle()
 

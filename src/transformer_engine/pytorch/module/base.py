@@ -14,17 +14,16 @@ from ...engine.distributed import collectives
 from ...engine.linear import linear, main_grad
 from ...engine.linear.overlap import OverlappedLinear
 from ...engine.linear.parallel import ParallelLinear
-from ...engine.quantization.autocast_state import current
-from ...engine.quantization.module_state import ModuleState
 from ...engine.quantization.unwrapped import can_unbind
 from ...engine.runtime.chain import Chain
 from ...engine.stages.basic import Norm
-from .. import extra_state
 from ..tensor import model_init
 from ..tensor.coded import CodedTensor
 from ..utils import default_device, divide, one_of, positive
 from . import expert_shards, split_state
 from .chained import ParameterModule, required
+from .scaled import FP8Meta as FP8Meta
+from .scaled import ScaledModule
 from .userbuffers import UserBufferQuantizationMode as UserBufferQuantizationMode
 from .userbuffers import destroy_ub as destroy_ub
 from .userbuffers import initialize_ub as initialize_ub
@@ -59,18 +58,7 @@ def returned_bias(parts: Sequence[Tensor], out: Tensor) -> Tensor:
     return (parts[0] if len(parts) == 1 else torch.cat(list(parts))).to(out.dtype)
 
 
-class FP8Meta(dict[str, Any]):
-    """A module's recipe and live scales, under NVIDIA's keys."""
-
-    module_state: ModuleState
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key == "recipe":  # Megatron sets it, and reads it back, while it loads experts
-            self.module_state.recipe = value
-        super().__setitem__(key, value)
-
-
-class TransformerEngineBaseModule(ParameterModule):
+class TransformerEngineBaseModule(ParameterModule, ScaledModule):
     """What `Linear`, `LayerNormLinear`, `LayerNormMLP` and `GroupedLinear` share."""
 
     _features: int  # of the input, on this rank
@@ -376,68 +364,9 @@ class TransformerEngineBaseModule(ParameterModule):
         """Whether it stores its weights quantized, as under `quantized_model_init`."""
         return bool(self._quantized_parameters())
 
-    @property
-    def fp8(self) -> bool:
-        """Whether the last call was quantized."""
-        return self._module_state.region.enabled
-
-    @property
-    def fp8_calibration(self) -> bool:
-        """Whether the last call was calibrating."""
-        return self._module_state.region.calibrating
-
-    @property
-    def fp8_meta(self) -> FP8Meta:
-        """The last recipe and, for delayed scaling, "scaling_fwd" and "scaling_bwd".
-
-        Those two have live `scale`, `scale_inv` and `amax_history` tensors.
-        """
-        module_state = self._module_state
-        meta = FP8Meta(num_gemms=module_state.gemms, fp8_checkpoint=module_state.recipe is not None)
-        meta.module_state, meta["fp8_group"] = module_state, module_state.region.group
-        if module_state.recipe is not None:
-            limits = module_state.recipe.fp8_format.value
-            meta.update(
-                recipe=module_state.recipe, fp8_max_fwd=limits.max_fwd, fp8_max_bwd=limits.max_bwd
-            )
-        if module_state.forward is not None:
-            meta.update(scaling_fwd=module_state.forward, scaling_bwd=module_state.backward)
-        return meta
-
     def _device(self) -> torch.device:
         device = getattr(self, self._weight_names[0][0]).device
         return torch.device("cpu") if device.type == "meta" else device
-
-    def init_fp8_metadata(self, num_gemms: int | None = None) -> None:
-        """Set up the state that the current autocast needs, as the first call would."""
-        if num_gemms not in (None, self._module_state.gemms):
-            raise ValueError(
-                f"num_gemms is {num_gemms}, but this module has {self._module_state.gemms}"
-            )
-        self._module_state.enter(current.region, self._device())
-
-    def get_extra_state(self) -> Tensor:
-        module_state, scales = self._module_state, None
-        if module_state.forward is not None and module_state.backward is not None:
-            forward, backward = module_state.forward, module_state.backward
-            scales = extra_state.Scales(
-                forward.scale, forward.amax_history, backward.scale, backward.amax_history
-            )
-        return extra_state.write(module_state.recipe, scales, module_state.gemms)
-
-    def set_extra_state(self, state: Any) -> None:
-        module_state = self._module_state
-        if not isinstance(state, tuple):
-            state = extra_state.read(state, "_extra_state", module_state.gemms)
-        module_state.recipe, scales = state
-        module_state.cache.clear()
-        if scales is not None:
-            forward, backward = module_state.states(len(scales.amax_history_fwd), self._device())
-            forward.load(scales.scale_fwd, scales.amax_history_fwd)
-            backward.load(scales.scale_bwd, scales.amax_history_bwd)
-        elif module_state.forward is not None and module_state.backward is not None:
-            for each in (module_state.forward, module_state.backward):
-                each.load(torch.ones_like(each.scale), torch.zeros_like(each.amax_history))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -447,13 +376,7 @@ class TransformerEngineBaseModule(ParameterModule):
             split_state.separate([*parts.values()], [destination[prefix + name] for name in parts])
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # Read it after other hooks, which may rewrite it, and before anything changes.
-        def read(_: Any, states: dict[str, Any], *rest: Any) -> None:
-            key = f"{prefix}_extra_state"  # other libraries' checkpoints have none
-            states[key] = extra_state.read(states.get(key), key, self._module_state.gemms)
-
         before = self._addresses()
-        with self.register_load_state_dict_pre_hook(read):
-            super()._load_from_state_dict(dict(state_dict), prefix, *args)
+        super()._load_from_state_dict(state_dict, prefix, *args)
         if before != self._addresses():  # it was loaded with `assign=True`
             self._settle()

@@ -85,10 +85,11 @@ class ChainModule(Configurable):
     """
 
     _seeds = True  # under `convert`'s recipe, the first tensors set its delayed scales
+    _state_class = ModuleState
 
     def __init__(self, gemms: int = 0) -> None:
         super().__init__()
-        self._module_state = ModuleState(self, gemms)
+        self._module_state = self._state_class(self, gemms)
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data in place of internal classes, so that a pickle names only public ones."""
@@ -97,7 +98,7 @@ class ChainModule(Configurable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = _old_pickles.upgraded(state)
         super().__setstate__(state)
-        self._module_state = ModuleState.restored(self, state["_module_state"])
+        self._module_state = self._state_class.restored(self, state["_module_state"])
 
     def _enter(
         self, chain: Chain, x: int, width: int, like: Tensor | None, casts: bool = False

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,17 +11,24 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ....engine.attention import attention, context_parallel, masks
+from ....engine.attention import attention, context_parallel, fp8, masks
 from ....engine.attention.masks import AttentionInputs
+from ....engine.quantization.attention_state import AttentionState
+from ....engine.quantization.autocast_state import current
+from ....engine.quantization.policy import POLICIES
+from ....engine.quantization.quantized import QuantizedBase
 from ....engine.runtime.chain import Chain
 from ....kernels.attention import spans
 from ....kernels.attention.choice import selection as _attention_backends
 from ....kernels.attention.terms import UNBOUNDED, Extras, Rule
 from ..._arguments import check_tensor
-from ...module.chained import ChainModule, NoExtraState
 from ...module.pretrained import PretrainedInit
+from ...module.scaled import FP8Meta, ScaledModule
+from ...tensor.float8_tensor import Float8Tensor
+from ...tensor.storage import fp8_element
 from ...utils import default_device, one_of
 from ..inference import QKV_FORMATS, InferenceParams
+from .optional_state import OptionalState
 
 _BIAS_TYPES = "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"
 _SOFTMAX_TYPES = "vanilla", "off-by-one", "learnable"
@@ -55,8 +63,10 @@ class AttentionOptions(NamedTuple):
     max_seqlen_kv: int | None
 
 
-class DotProductAttention(ChainModule, NoExtraState, PretrainedInit):
+class DotProductAttention(ScaledModule, PretrainedInit):
     """Scaled dot-product attention, whose memory grows linearly with the sequence.
+
+    It runs in FP8 under a recipe with `fp8_dpa`.
 
     Args:
         num_attention_heads: Query heads, over all tensor-parallel ranks.
@@ -84,6 +94,9 @@ class DotProductAttention(ChainModule, NoExtraState, PretrainedInit):
     """
 
     _NOT_KEPT = ("kv_channels",)
+    _seeds = False
+    _state_class = AttentionState
+    _module_state: AttentionState
 
     def __init__(
         self,
@@ -188,6 +201,42 @@ class DotProductAttention(ChainModule, NoExtraState, PretrainedInit):
     def _restart(self, name: str) -> None:
         self.reset_parameters()
 
+    @property
+    def fp8(self) -> bool:
+        """Whether the last call was in FP8."""
+        return POLICIES[self._module_state.region.policy].attention is not None
+
+    @property
+    def fp8_meta(self) -> FP8Meta:
+        """As a linear layer's. It is absent until attention runs in FP8, or loads such a state."""
+        if not self._has_state():
+            raise AttributeError("fp8_meta")
+        return super().fp8_meta
+
+    def _has_state(self) -> bool:
+        return self._module_state.recipe is not None or self._module_state.forward is not None
+
+    def _device(self) -> torch.device:
+        """It has no weights to go by. A call moves the scales to its input's device."""
+        scales = self._module_state.forward
+        return default_device() if scales is None else scales.scale.device
+
+    def _group(self) -> None:
+        """Its stages run no collectives."""
+
+    def get_extra_state(self) -> Tensor:
+        if not self._has_state():
+            return torch.empty(0, dtype=torch.uint8, device="cpu").as_subclass(OptionalState)
+        return super().get_extra_state().as_subclass(OptionalState)
+
+    def _read_extra_state(self, state: Any, key: str) -> tuple[Any, Any]:
+        """Only `fp8_dpa` needs this state, so one that cannot be read does not stop a load."""
+        try:
+            return super()._read_extra_state(state, key)
+        except ValueError as error:
+            warnings.warn(f"{error}. Attention's FP8 scales start again.", stacklevel=2)
+            return None, None
+
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         """Name the group of `tp_size` ranks that share the heads."""
         if tp_group is not None and (size := dist.get_world_size(tp_group)) != self.tp_size:
@@ -253,7 +302,7 @@ class DotProductAttention(ChainModule, NoExtraState, PretrainedInit):
 
         Arguments that the constructor also takes override it for this call. `max_seqlen_q`,
         `max_seqlen_kv`, `fast_zero_fill`, `pad_between_seqs` and `num_splits` are hints that no
-        kernel needs. Gradients are never FP8, which is all that `bf16_backward` asks for.
+        kernel needs.
 
         Args:
             attention_mask: True where hidden. The padding types take [batch, 1, 1, tokens] or a
@@ -268,13 +317,15 @@ class DotProductAttention(ChainModule, NoExtraState, PretrainedInit):
             alibi_slopes: [heads] or [batch, heads], in place of the usual ones.
             inference_params: Add the keys and values to this cache, and attend to all it holds.
                 The lengths are then those given to its `pre_step`, and causal means bottom-right.
+            fp8_output: Return a quantized tensor. It needs `fp8_dpa`, and does nothing outside
+                an autocast.
+            bf16_backward: Under `fp8_dpa`, quantized inputs get quantized gradients, unless this
+                is set.
             qkv_layer, kv_layer: Queries, keys and values, or only the last two, in one tensor.
                 It takes their place, and is read without a copy.
             qkv_interleave_dim: Where that tensor has its 3 or 2: -3 is before the heads, and -2
                 after them.
         """
-        if fp8_output:
-            raise NotImplementedError("fp8_output=True needs FP8 attention, which is not built")
         options = AttentionOptions(
             attention_mask, attn_mask_type, window_size, bottom_right_diagonal, softcap,
             checkpoint_core_attention, inference_params, core_attention_bias_type,
@@ -286,12 +337,59 @@ class DotProductAttention(ChainModule, NoExtraState, PretrainedInit):
             q, k, v = _unpacked(q, k, v, qkv_layer, kv_layer, qkv_interleave_dim)
         chain = Chain(self._module_state, q)
         qkv = chain.input(q), chain.input(k), chain.input(v)
-        out, *largest = chain.finish(*self._extend(chain, qkv, options, qkv_format))
+        if fp8_output or not type(q) is type(k) is type(v) is Tensor:
+            results = self._extend_quantized(
+                chain, qkv, (q, k, v), options, qkv_format, fp8_output, not bf16_backward
+            )
+        else:
+            results = self._extend(chain, qkv, options, qkv_format)
+        out, *largest = chain.finish(*results)
         return (out, largest[0].to(out.dtype)) if largest else out
+
+    def _may_be_fp8(self) -> bool:
+        """Whether stages need this module's state. Their policy then decides.
+
+        A recompute may be outside the autocast of the call that it repeats.
+        """
+        state = self._module_state
+        if POLICIES[current.policy].attention or state.has_run_in_fp8:
+            return True
+        return state.bound is not None and POLICIES[state.bound.policy].attention is not None
+
+    def _place(self, chain: Chain) -> int:
+        """This module's place among those whose state the chain's stages read."""
+        if not chain.modules or chain.modules[-1][0] is not self._module_state:
+            chain.modules.append((self._module_state, None))
+        return len(chain.modules) - 1
+
+    def _extend_quantized(
+        self, chain: Chain, qkv: tuple[int, ...], tensors: Sequence[Any],
+        options: AttentionOptions, layout: str | None, fp8_output: bool, fp8_grad: bool,
+    ) -> Sequence[int]:  # fmt: skip
+        """As `_extend`, where the inputs or the output may be quantized tensors."""
+        policy = POLICIES[current.policy]
+        if fp8_output and policy.attention is None and policy.weight.scaling != "none":
+            raise ValueError("fp8_output=True needs a recipe with fp8_dpa=True")
+        if not self._may_be_fp8():
+            return self._extend(chain, qkv, options, layout)
+
+        def quantize(value: int, gradient: bool) -> int:
+            return chain.add(fp8.QuantizeHeads, (gradient,), (value,), (), self._place(chain))
+
+        scales = {}
+        if all(map(_is_e4m3, tensors)):
+            scales = {name: each._scale_inv for name, each in zip(masks.NO_SCALES, tensors)}
+        if fp8_grad and not chain.is_compiling:  # compiled code has only plain tensors
+            qkv = tuple(
+                quantize(value, True) if isinstance(t, QuantizedBase) and t.requires_grad else value
+                for value, t in zip(qkv, tensors)
+            )
+        out, *largest = self._extend(chain, qkv, options, layout, scales)
+        return quantize(out, False) if fp8_output else out, *largest
 
     def _extend(
         self, chain: Chain, qkv: tuple[int, ...], options: AttentionOptions,
-        layout: str | None = None,
+        layout: str | None = None, scales: dict[str, Tensor] | None = None,
     ) -> Sequence[int]:  # fmt: skip
         """Add attention. Returns its output, and with `return_max_logit` the largest logits."""
         layout = layout or self.qkv_format
@@ -307,6 +405,8 @@ class DotProductAttention(ChainModule, NoExtraState, PretrainedInit):
         rule = self._rule(layout, mask_type, options)
         spread = self.cp_group is not None and self.cp_group.size() > 1
         inputs = self._inputs(chain.device, mask_type, rule, options, spread)
+        if scales:
+            inputs.update(scales)
         heads = (
             self.num_attention_heads // self.tp_size, self.num_gqa_groups // self.tp_size,
             self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v,
@@ -327,6 +427,10 @@ class DotProductAttention(ChainModule, NoExtraState, PretrainedInit):
         if (cache := options.inference_params) is not None:
             batch = None if rule.packed else q.shape[layout.index("b")]
             inputs["spans"], inputs["pages"] = cache._tables(q.device, batch)
+            if self._may_be_fp8():
+                heads_in = tuple(map(chain.input, (q, k, v)))
+                first = chain.add(fp8.RoundHeads, (rule,), heads_in, (), self._place(chain), 3)
+                q, k, v = chain.take(reason, first, first + 1, first + 2)
             k, v = _batched(rule, k, v)
             k, v = cache._append(self.layer_number, k, v, layout)
         attend: Callable[..., Any] = self._across_ranks if spread else self._alone
@@ -346,7 +450,10 @@ class DotProductAttention(ChainModule, NoExtraState, PretrainedInit):
             (rule, heads, tuple(inputs), self.attention_type == "self"),
             1 + rule.max_logit,
         )
-        first = chain.add(attention.Attention, options, qkv, [*inputs.values()], outputs=count)
+        state, place = self._module_state, None
+        if POLICIES[current.policy].attention or state.has_run_in_fp8 or state.bound is not None:
+            place = self._place(chain)  # as `_may_be_fp8`, with no call on the 16-bit path
+        first = chain.add(attention.Attention, options, qkv, [*inputs.values()], place, count)
         return (first, first + 1)[:count]
 
     def _alone(self, q: Tensor, k: Tensor, v: Tensor, *terms: Any) -> list[Tensor]:
@@ -363,11 +470,12 @@ class DotProductAttention(ChainModule, NoExtraState, PretrainedInit):
             given = given._replace(spans=spans.unchecked(cu_q, cu_kv, bounds))
         extras, _ = masks.extras_of(given, q, k, rule, False)
         attend = context_parallel.attend
+        state = self._module_state if self._may_be_fp8() else None
         if torch.compiler.is_compiling():  # compiled, its transfers deadlock on PyTorch 2.11
             attend = torch.compiler.disable(attend)
         out, largest = attend(
             q, k, v, extras, rule, group=self.cp_group, comm_type=self.cp_comm_type, bounds=bounds,
-            local=self._on_whole_sequences,
+            local=self._on_whole_sequences, state=state,
         )  # fmt: skip
         out = out.reshape(*shape, out.shape[2] * out.shape[3])
         return [out] if largest is None else [out, largest]
@@ -487,6 +595,12 @@ def _unpacked(q: Any, k: Any, v: Any, qkv: Any, kv: Any, dim: int) -> tuple[Tens
             f"got {list(packed.shape)}"
         )
     return packed.unbind(dim) if kv is None else (q, *packed.unbind(dim))
+
+
+def _is_e4m3(tensor: Any) -> bool:
+    return (
+        isinstance(tensor, Float8Tensor) and fp8_element(tensor._fp8_dtype) == torch.float8_e4m3fn
+    )
 
 
 def _batched(rule: Rule, *tensors: Tensor) -> list[Tensor]:
