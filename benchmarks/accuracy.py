@@ -1,10 +1,10 @@
 """Train one GPT in BF16 on three seeds and under each recipe, and compare the validation losses.
 
-    python benchmarks/accuracy.py                       # eight runs at once, on one GPU
+    python benchmarks/accuracy.py                       # nine runs at once, on one GPU
     python benchmarks/accuracy.py --plot accuracy.json  # only report and draw an earlier result
 
 The text is the source of Python's standard library. Each recipe has the initial weights and the
-batches of the first BF16 run.
+batches of the first BF16 run. "+dpa" runs attention in FP8 too.
 """
 
 import argparse
@@ -23,12 +23,14 @@ import torch
 from matplotlib.figure import Figure
 
 import transformer_engine.pytorch as te
+from transformer_engine.common import recipe as recipes
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 import gpt
 
 SIZE = gpt.Size(layers=4, width=512, heads=8, context=256, batch=32, steps=1200, learning_rate=1e-3)
-RUNS = [("none", 1), ("none", 2), *((name, 0) for name in gpt.RECIPES)]
+RECIPES = {**gpt.RECIPES, "delayed+dpa": recipes.DelayedScaling(fp8_dpa=True)}
+RUNS = [("none", 1), ("none", 2), *((name, 0) for name in RECIPES)]
 LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "encodings", "pydoc_data"}
 POINTS = 12
 
@@ -56,7 +58,7 @@ def run(name: str, seed: int, size: gpt.Size, text: str) -> dict[str, Any]:
     torch.set_num_threads(1)
     training, held_out = gpt.split(text, size.context)
     torch.manual_seed(seed)
-    model, recipe, curve = gpt.GPT(size), gpt.RECIPES[name], []
+    model, recipe, curve = gpt.GPT(size), RECIPES[name], []
     marks = {size.steps * (point + 1) // POINTS for point in range(POINTS)}
     for step, _ in enumerate(gpt.train(model, training, recipe, seed), 1):
         if step in marks:
