@@ -33,7 +33,7 @@ def forward(
     return heads_third(out, rule).contiguous(), lse.reshape(q.shape[:3]), state
 
 
-def _readable(t: Tensor, dense: bool) -> Tensor:
+def readable(t: Tensor, dense: bool) -> Tensor:
     """The libraries check no alignment. A saved-tensor hook may have changed any layout."""
     *outer, last = t.stride()
     fits = t.is_contiguous() if dense else last == 1 and not any(n % 8 for n in outer)
@@ -49,15 +49,15 @@ def backward(
         counting.note(q, k, v, Extras(), rule, backward=True)
     # PyTorch caches cuDNN's backward plans by the strides of q, k and v. So the strides of the
     # output and its gradient must follow from those: they are dense, in q's order.
-    q = _readable(q, not q.stride(0) >= q.stride(1) >= q.stride(2))
+    q = readable(q, not q.stride(0) >= q.stride(1) >= q.stride(2))
     inputs = (
-        _readable(grad, True),
+        readable(grad, True),
         q,
-        _readable(k, False),
-        _readable(v, False),
-        _readable(out, True),
+        readable(k, False),
+        readable(v, False),
+        readable(out, True),
     )
-    tensors, lse = [heads_first(t, rule) for t in inputs], _readable(lse, True)
+    tensors, lse = [heads_first(t, rule) for t in inputs], readable(lse, True)
     lengths, options = (tensors[1].shape[2], tensors[2].shape[2]), (rule.dropout, causal)
     if name == "cudnn":
         state = state or [q.new_empty((), dtype=torch.int64)] * 2

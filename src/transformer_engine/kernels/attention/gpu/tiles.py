@@ -14,7 +14,7 @@ _SPARE_BITS = tl.constexpr(32 - attention_terms.RANDOM_BITS)
 
 
 @triton.jit
-def _clamp(x: tl.tensor, most: tl.tensor) -> tl.tensor:
+def clamp(x: tl.tensor, most: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, 0), most)
 
 
@@ -36,18 +36,18 @@ def locate(
         end = sequences
         while end - sequence > 1:
             middle = (sequence + end) // 2
-            reached = _clamp(tl.load(starts + 5 * middle), total) // BLOCK + middle <= slot
+            reached = clamp(tl.load(starts + 5 * middle), total) // BLOCK + middle <= slot
             sequence = tl.where(reached, middle, sequence)
             end = tl.where(reached, end, middle)
-        slot -= _clamp(tl.load(starts + 5 * sequence), total) // BLOCK + sequence
+        slot -= clamp(tl.load(starts + 5 * sequence), total) // BLOCK + sequence
         slot = tl.where(slot < 0, total // BLOCK + 1, slot)  # before the first sequence
     q_first, q_count, k_first, k_count = 0 * slot, queries, 0 * slot, keys
     if spans is not None:
         span = spans + 5 * sequence
-        q_first = _clamp(tl.load(span), queries)
-        q_count = _clamp(tl.load(span + 1), queries - q_first)
-        k_first = _clamp(tl.load(span + 2), keys)
-        k_count = _clamp(tl.load(span + 3), keys - k_first)
+        q_first = clamp(tl.load(span), queries)
+        q_count = clamp(tl.load(span + 1), queries - q_first)
+        k_first = clamp(tl.load(span + 2), keys)
+        k_count = clamp(tl.load(span + 3), keys - k_first)
         shift += tl.load(span + 4)
     shift += bottom_right * (k_count - q_count)
     return sequence, slot * BLOCK, q_first, q_count, k_first, k_count, shift
@@ -101,6 +101,13 @@ def _entries(
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    square = x * x
+    near_zero = x * (1 + square * (-1 / 3 + square * (2 / 15)))  # where the other form cancels
+    return tl.where(square < 0.01, near_zero, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
+
+
+@triton.jit
 def logits(
     products: tl.tensor, i: tl.tensor, j: tl.tensor, first_i: tl.tensor, first_j: tl.tensor,
     batch: tl.tensor, head: tl.tensor, sequence: tl.tensor, band: tl.tuple, scale: tl.tensor,
@@ -119,11 +126,8 @@ def logits(
         if BIAS_FIRST:
             products += added
     if CAPPED:
-        x = products * (scale / softcap)
-        square = x * x
-        near_zero = x * (1 + square * (-1 / 3 + square * (2 / 15)))  # where the other form cancels
-        tanh = tl.where(square < 0.01, near_zero, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
-        z, derivative = tanh * (softcap * LOG2_E), 1 - tanh * tanh
+        capped = tanh(products * (scale / softcap))
+        z, derivative = capped * (softcap * LOG2_E), 1 - capped * capped
     else:
         z, derivative = products * (scale * LOG2_E), 1.0
     if bias is not None:
