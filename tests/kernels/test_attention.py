@@ -37,7 +37,7 @@ def compile_widest(arch):
     extras = Extras(bias, torch.zeros(1), table.bool(), torch.zeros(1, 1), seed=seed)
     with simulate.compiled_only(arch) as built:
         both_passes(q, q, q, extras, Rule(0.1, softcap=5.0, dropout=0.1))
-    assert len(built) == 3
+    assert len(built) == 4
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the other tests compile them for this GPU")

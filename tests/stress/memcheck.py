@@ -13,8 +13,8 @@ import torch
 from support.fp8_tour import FP8_STOPS
 from support.tour import STOPS
 
-#: No size fills a tile. The second has the widths that Hopper's fused GEMM takes.
-SHAPES = (3, 43, 70), (3, 43, 160)
+#: No size fills a tile. The second has sizes that Hopper's fused GEMM and attention take.
+SHAPES = (3, 43, 70), (3, 75, 160)
 #: That GEMM takes products with no activation only if they are large.
 LARGE = 3, 433, 1232
 

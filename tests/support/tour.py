@@ -132,6 +132,12 @@ def attend(x):
     return _both_passes(lambda q: module(q, q, q), q)
 
 
+def attend_with_slopes_and_sinks(x):
+    q = _heads(x)
+    module = te.DotProductAttention(*q.shape[2:], qkv_format="bshd", softmax_type="off-by-one")
+    return _both_passes(lambda q: module(q, q, q, core_attention_bias_type="alibi"), q)
+
+
 def attend_padded(x):
     q = _heads(x)
     module = te.DotProductAttention(*q.shape[2:], qkv_format="bshd", attn_mask_type="padding")
@@ -223,7 +229,7 @@ def adam(x):
 _PAIRS = [("given", "given"), ("block", "tile"), ("mx", "mx"), ("nv", "nv_tile")]
 _OTHERS = (
     transpose, activate, activation_gradient, drop, normalize, experts, routed_experts,
-    attend, attend_padded,
+    attend, attend_with_slopes_and_sinks, attend_padded,
     attend_packed, decode_from_cache, rotate, cross_entropy, head_and_loss, route,
     move_chunks, choose_experts, adam,
 )  # fmt: skip

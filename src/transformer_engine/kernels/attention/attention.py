@@ -61,6 +61,9 @@ def _attention_forward(
     peak = peaks[0] if peaks else None
     empty = not (q.numel() and k.numel())
     chip = None if empty else choice.triton_chip(q, v)
+    if chip is not None and choice.suits_hopper(chip, q, k, v, extras, rule):
+        gpu.hopper.forward(q, k, v, out, lse, peak, extras, rule, chip)
+        return results
     if chip is None or rule.packed:
         out.zero_()
         for statistic in results[1:]:
@@ -102,13 +105,18 @@ def _attention_backward(
         counting.note(q, k, v, extras, rule, backward=True)
     empty = not (q.numel() and k.numel())
     chip = None if empty else choice.triton_chip(q, v)
-    new = Tensor.new_zeros if chip is None or rule.packed else Tensor.new_empty
+    on_hopper = choice.suits_hopper(chip, q, k, v, extras, rule)
+    fills_all = on_hopper or (chip is not None and not rule.packed)
+    new = Tensor.new_empty if fills_all else Tensor.new_zeros
     dq, dk, dv, delta = (new(t, t.shape) for t in (q, k, v, lse))
     bias, dbias = extras.bias if bias_grad else None, None
     if bias is not None:  # the Triton kernel leaves the sum over broadcast dimensions to us
         dbias = lse.new_zeros(bias.shape if chip is None else (*lse.shape, sizes(k, rule)[1]))
     arguments = grad, q, k, v, out, lse, dq, dk, dv, delta, dbias, extras, rule
-    if chip is not None:
+    if chip is not None and on_hopper:
+        grad, out = sdpa.readable(grad, dense=True), sdpa.readable(out, dense=True)
+        gpu.hopper.backward(grad, q, k, v, out, lse, dq, dk, dv, delta, extras, rule, chip)
+    elif chip is not None:
         gpu.attention.backward(*arguments, chip)
     elif not empty:
         _in_full_precision(reference.backward, *arguments)
@@ -117,7 +125,8 @@ def _attention_backward(
     if bias is not None and dbias is not None:
         grads.append(dbias.sum_to_size(bias.shape).to(bias.dtype))
     if extras.sinks is not None:
-        grads.append(sink_gradient(extras.sinks, lse, delta))
+        of_sinks = sink_gradient if chip is None else gpu.sinks.gradient
+        grads.append(of_sinks(extras.sinks, lse, delta))
     return grads
 
 

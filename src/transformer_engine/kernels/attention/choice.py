@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ... import _torch_private as private
 from ..launch import backend, trace
-from .terms import Extras, Rule
+from . import gpu
+from .terms import Extras, Rule, sizes
 
 Library = Literal["cudnn", "flash", "cpu"]
 
@@ -22,6 +23,8 @@ _WIDEST_TRITON_HEAD = 256
 _WIDE_CUDNN_HEADS = (192, 128), (256, 256)
 _LARGEST_GRID = 65535  # the libraries put sequences and heads on a grid's short sides
 _MOST_RAGGED = 16
+#: Hopper's kernels have tiles of 128 queries and at least 64 channels, which less would waste.
+_FEWEST_HOPPER_QUERIES, _FEWEST_HOPPER_CHANNELS = 64, 40
 _ragged: set[tuple[int, int]] = set()  # the lengths that cuDNN has, of those that 128 leaves over
 
 
@@ -141,3 +144,30 @@ def triton_chip(q: Tensor, v: Tensor) -> backend.Chip | None:
             f"{q.dtype} on {q.device} with head sizes {q.shape[3]} and {v.shape[3]}"
         )
     return chip
+
+
+def suits_hopper(
+    chip: backend.Chip | None, q: Tensor, k: Tensor, v: Tensor, extras: Extras, rule: Rule
+) -> bool:
+    """Whether the warp-specialized kernels take a call that `triton_chip` gave to this GPU."""
+    bias, _, hidden, slopes, _, _, pages = extras
+    if chip is None or chip.arch != 90 or not (bias is slopes is pages is None):
+        return False
+    if rule.scale <= 0:
+        return False
+    # Of all masks, they take only those that hide the same keys from every head and query.
+    if hidden is not None and (rule.packed or hidden.shape[1:] != (1, 1, sizes(k, rule)[1])):
+        return False
+    if q.shape[3] < _FEWEST_HOPPER_CHANNELS or q.shape[3] % 8 or v.shape[3] % 8:
+        return False
+    if sizes(q, rule)[1] < _FEWEST_HOPPER_QUERIES:
+        return False
+    return gpu.hopper.AVAILABLE and all(map(_can_be_mapped, (q, k, v)))
+
+
+def _can_be_mapped(tensor: Tensor) -> bool:
+    """Whether the copy engine can read a 16-bit tensor as it lies."""
+    *outer, last = tensor.stride()
+    if last != 1 or tensor.data_ptr() & 15:
+        return False
+    return all((stride > 0 and not stride % 8) or n == 1 for n, stride in zip(tensor.shape, outer))
