@@ -58,8 +58,9 @@ def compile_example(kernel, arguments, arch):
         signature["step"] = "constexpr"
     facts = dict(global_scratch_size=0, name="example", shared=64, tensordesc_meta=[], num_warps=4)
     return SimpleNamespace(
-        kernel=b"", metadata=SimpleNamespace(**facts), src=SimpleNamespace(signature=signature)
-    )
+        kernel=b"", metadata=SimpleNamespace(**facts), src=SimpleNamespace(signature=signature),
+        asm=dict(ptx=""),
+    )  # fmt: skip
 
 
 def test_each_launch_runs_under_its_tensors_device(monkeypatch):

@@ -20,7 +20,8 @@ from support.tour import STOPS
 from transformer_engine import kernels
 from transformer_engine.kernels.launch import gpu
 
-FP8_ONLY = {"_transpose", "_encode_microscaled", "_hadamard", "_decode", "_encode_heads"}
+FP8_ONLY = {"_transpose", "_microscale", "_decode", "_factors", "_follow_scale", "_encode_heads"}
+FOR_DECODING = {"_skinny", "_add_parts", "_measure_rows", "_encode_rows"}  # on Hopper alone
 
 
 def declared():
@@ -48,7 +49,7 @@ def compile_tour(arch, every_variant):
             for stop in (STOPS | FP8_STOPS).values():  # large enough for the GEMM's largest tiles
                 stop(torch.zeros(3, 130, 256, dtype=torch.bfloat16))
 
-    left_out = set() if arch == 90 else {name for name in names if "hopper" in name}
+    left_out = set() if arch == 90 else {name for name in names if "hopper" in name} | FOR_DECODING
     if arch < 89:  # there the PyTorch references read and write FP8
         left_out |= FP8_ONLY
     assert reached == names - left_out, reached ^ (names - left_out)

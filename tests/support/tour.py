@@ -5,6 +5,7 @@ that run along the batch or its rows, and a list of results that are sums over t
 """
 
 import functools
+from unittest import mock
 
 import torch
 
@@ -15,7 +16,7 @@ from transformer_engine.engine.runtime.chain import Chain
 from transformer_engine.kernels.cast import cast
 from transformer_engine.kernels.cast.activation import ACTIVATIONS
 from transformer_engine.kernels.cast.formats import HIGH_PRECISION, CastSpec
-from transformer_engine.kernels.gemm import fused
+from transformer_engine.kernels.gemm import choice, fused
 from transformer_engine.kernels.gemm.gemm import gemm
 from transformer_engine.kernels.gemm.product import Product
 from transformer_engine.kernels.moe.sort import sort_by_expert
@@ -84,6 +85,17 @@ def activation_gradient(x):
     product, spec = Product(a, b, x.dtype), CastSpec(a.scheme, True, True, True)
     dz = fused.gemm_activation_gradient(product, z, ACTIVATIONS["swiglu"], spec, slot_for(a.scheme))
     return _decoded(dz, x.dtype)
+
+
+def few_tokens(x):
+    """Some of the last item's, repeated to a depth that the GEMM's programs share."""
+    tokens = x[-1, :5].repeat(1, 4112 // x.shape[2] + 1)[:, :4112]
+    a = cast.cast(tokens, CastSpec(SCHEMES["tensor"])).row
+    with mock.patch.object(choice, "LARGE_WEIGHT", 1):
+        y = gemm(Product(a, _encoded(_fixed(x, 24, 4112), "given").row, x.dtype))
+    kept = cast.lasting(x[-1], SCHEMES["given"])
+    cast.follow_scale(x[-1], kept, slot_for(kept.row.scheme))
+    return [y, cast.decode(kept.row, x.dtype)], []
 
 
 def drop(x):
@@ -231,7 +243,7 @@ _OTHERS = (
     transpose, activate, activation_gradient, drop, normalize, experts, routed_experts,
     attend, attend_with_slopes_and_sinks, attend_padded,
     attend_packed, decode_from_cache, rotate, cross_entropy, head_and_loss, route,
-    move_chunks, choose_experts, adam,
+    move_chunks, choose_experts, adam, few_tokens,
 )  # fmt: skip
 STOPS = {
     **{f"multiply_{pair[0]}": functools.partial(multiply, *pair) for pair in _PAIRS},

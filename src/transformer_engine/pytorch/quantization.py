@@ -12,7 +12,7 @@ from ..engine.quantization import autocast_state
 from ..engine.quantization.autocast_state import current
 from ..engine.quantization.role import QuantizerRole as QuantizerRole
 from ..engine.runtime import recompute
-from ..kernels.cast.formats import E2M1, Scheme
+from ..kernels.cast.formats import E2M1, FIRST_MICROSCALING_ARCH, Scheme
 from ..kernels.gemm import blackwell
 from ._arguments import check_group, check_recipe, flag
 from .tensor.model_init import fp8_model_init as fp8_model_init
@@ -110,7 +110,7 @@ def fp8_autocast(
 def _support(what: str, microscaled: Scheme | None = None) -> tuple[bool, str]:
     if os.environ.get("NVTE_EMULATE") == "1":
         return True, ""
-    least = divmod(blackwell.FIRST_ARCH, 10) if microscaled else (8, 9)
+    least = divmod(FIRST_MICROSCALING_ARCH, 10) if microscaled else (8, 9)
     why = f"needs a GPU of compute capability {least[0]}.{least[1]} or more"
     if get_device_compute_capability() >= least:
         if microscaled is None:

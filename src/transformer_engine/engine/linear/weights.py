@@ -8,8 +8,16 @@ import torch
 from torch import Tensor
 
 from ...kernels.cast import cast
-from ...kernels.cast.formats import E2M1, MICROSCALED, CastSpec, Encoded, Operand, ScaleRef, Scheme
-from ...kernels.gemm import blackwell
+from ...kernels.cast.formats import (
+    E2M1,
+    FIRST_MICROSCALING_ARCH,
+    MICROSCALED,
+    CastSpec,
+    Encoded,
+    Operand,
+    ScaleRef,
+    Scheme,
+)
 from ...kernels.launch import backend, trace
 from ..quantization import gathered
 from ..quantization.module_inputs import ModuleInputs
@@ -95,13 +103,13 @@ def warn_if_emulated(scheme: Scheme, like: Tensor) -> None:
     if not like.is_cuda or scheme.scaling == "none":
         return
     chip = backend.fp8_chip_of(like)
-    if chip and (scheme.scaling not in MICROSCALED or chip.arch >= blackwell.FIRST_ARCH):
+    if chip and (scheme.scaling not in MICROSCALED or chip.arch >= FIRST_MICROSCALING_ARCH):
         return
     trace.note("this recipe has no native GEMM on this GPU, so each GEMM dequantizes")
     if (kind := (scheme.scaling[:2], like.device)) not in _warned:
         _warned.add(kind)
         warnings.warn(
             f"This recipe has no native GEMM on {torch.cuda.get_device_name(like.device)}. Its "
-            "bytes and scales are exact, but each GEMM dequantizes, which is slower than BF16.",
+            "bytes and scales are exact, but each GEMM dequantizes, so it is no faster than BF16.",
             stacklevel=2,
         )

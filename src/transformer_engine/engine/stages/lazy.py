@@ -134,8 +134,7 @@ class Normalized(Lazy):
         if spec.scheme.scaling == "none":
             return super().encode(spec, scale_ref)
         x, settings = self.take()
-        norm.measure(x := matrix(x), settings)
-        return cast.cast(x, spec, scale_ref, Prologue("norm", settings))
+        return cast.normalized(matrix(x), settings, spec, scale_ref)
 
     def source(self) -> Source:
         return Source(self.inputs[0], Prologue("norm", self.inputs[1]))

@@ -12,17 +12,20 @@ from . import codec, gpu, history
 from . import norm as norms
 from .activation import Activation
 from .formats import (
-    E2M1,
+    FEW_ROWS,
+    FIRST_MICROSCALING_ARCH,
     HIGH_PRECISION,
     MICROSCALED,
     NO_SCALE,
     PER_TENSOR,
     CastSpec,
     Encoded,
+    Lasting,
     Operand,
     ScaleRef,
     Scheme,
     allocate,
+    allocate_widened,
 )
 
 
@@ -129,6 +132,27 @@ def per_tensor(spec: CastSpec, rows: int, cols: int, like: Tensor, scales: int =
     return Encoded(row, col, new(cols) if spec.sums else None)
 
 
+def has_few_rows(like: Tensor, cols: int, spec: CastSpec, scale_ref: ScaleRef) -> bool:
+    """Whether the kernels for decoding can make this cast, of as many rows as `like` has."""
+    if spec.col or spec.sums or not spec.row or spec.scheme.scaling not in PER_TENSOR:
+        return False
+    chip = fp8_chip_of(like)
+    if chip is None or chip.arch != 90 or scale_ref.reduce or scale_ref.seed is not None:
+        return False
+    return 0 < like.shape[0] <= FEW_ROWS and cols > 0 and cols % 16 == 0
+
+
+def normalized(x: Tensor, norm: norms.Norm, spec: CastSpec, scale_ref: ScaleRef) -> Encoded:
+    """Write a norm's statistics, and encode its result."""
+    rows, cols = x.shape
+    if not spec.col and has_few_rows(x, cols, spec, scale_ref) and cols <= norms.WIDEST:
+        out = per_tensor(spec, rows, cols, x)
+        gpu.norm.forward(x, norm, None, out.row, scale_ref)
+        return out
+    norms.measure(x, norm)
+    return cast(x, spec, scale_ref, Prologue("norm", norm))
+
+
 def cast(
     x: Tensor,
     spec: CastSpec,
@@ -141,6 +165,8 @@ def cast(
     scaling = scheme.scaling
     if scaling == "none":
         return _high_precision(x, spec, prologue)
+    if scaling in MICROSCALED:
+        return _microscale(x, spec, scale_ref, prologue)
     rows, cols = x.shape
     if prologue is not IDENTITY:
         if not prologue.fits(x, scaling):
@@ -157,6 +183,10 @@ def cast(
         )
     if x.is_meta:
         return out
+    is_plain = scaling == "tensor" and prologue is IDENTITY and amax is None and not spec.col
+    if is_plain and has_few_rows(x, cols, spec, scale_ref) and x.stride(1) == 1:
+        gpu.few_rows.encode(x, None, out.row)
+        return out
     seeds = scaling == "given" and scale_ref.seed is not None
     if scaling == "tensor" or seeds:
         if amax is None:
@@ -168,8 +198,6 @@ def cast(
             trace.call_opaque(seed_scale, scale_ref.scale, amax, scale_ref.seed)
         else:
             scale_ref = ScaleRef(amax=amax, reduce=scale_ref.reduce)
-    if scaling in MICROSCALED:
-        return _microscale(x, out, scale_ref)
     if fp8_chip_of(x):
         gpu.cast.encode(x, scheme, out, scale_ref, prologue)
     else:
@@ -195,6 +223,31 @@ def refresh(kept: Encoded, x: Tensor, spec: CastSpec, scale_ref: ScaleRef, skip:
         if old is not None and new is not None:
             bits = torch.uint8 if old.itemsize == 1 else old.dtype
             old.data.view(bits).copy_(torch.where(skip != 0, old.view(bits), new.view(bits)))
+
+
+def lasting(x: Tensor, scheme: Scheme) -> Lasting:
+    """Encode the rows of a matrix to keep. With a "given" scale, `follow_scale` does that."""
+    if scheme.scaling != "given":
+        row, seen = cast(x, CastSpec(scheme)).row, None
+    else:
+        row, chip = per_tensor(CastSpec(scheme), x.shape[0], x.shape[1], x).row, fp8_chip_of(x)
+        seen = x.new_full((2 * chip.processors if chip else 1, 2), torch.nan, dtype=torch.float32)
+    assert row is not None
+    return Lasting(row, seen)
+
+
+def follow_scale(x: Tensor, kept: Lasting, scale_ref: ScaleRef) -> None:
+    """Encode `x` over `kept` if the given scale has changed. Its amax is recorded either way."""
+    (row, seen), (scale, amax, *_) = kept, scale_ref
+    assert seen is not None and scale is not None
+    if chip := fp8_chip_of(x):
+        gpu.lasting.follow_scale(x, kept, scale_ref, chip)
+        return
+    if x.is_cuda or seen[0, 0] != scale:  # asking a GPU would wait for it
+        seen.zero_()[0, :1] = scale
+        fill_reference(x, row.scheme, Encoded(row, None), ScaleRef(scale, seen[0, 1:]))
+    if amax is not None:
+        torch.maximum(amax, seen[0, 1:], out=amax)
 
 
 def _high_precision(x: Tensor, spec: CastSpec, prologue: Prologue) -> Encoded:
@@ -244,28 +297,52 @@ def _fill_per_tensor(values: Tensor, scheme: Scheme, out: Encoded, scale_ref: Sc
             torch.reciprocal(scale, out=operand.scale)
 
 
-def _microscale(x: Tensor, out: Encoded, scale_ref: ScaleRef) -> Encoded:
-    """MXFP8 and NVFP4 encode each orientation by itself."""
-    triton = fp8_chip_of(x) is not None
+def _microscale(x: Tensor, spec: CastSpec, scale_ref: ScaleRef, prologue: Prologue) -> Encoded:
+    """MXFP8 and NVFP4, whose orientations each have blocks of their own."""
+    scheme, chip = spec.scheme, fp8_chip_of(x)
+    is_fused = chip and prologue.tokens is None and prologue.weights is None
+    if prologue is not IDENTITY and not (is_fused and prologue.fits(x, "block")):
+        x, prologue = compute(x, prologue), IDENTITY
+    rows, cols = x.shape[0], prologue.width(x)
+
+    def room(columns: bool) -> Operand:
+        if chip and chip.arch < FIRST_MICROSCALING_ARCH and spec.at_once[columns]:
+            return allocate_widened(scheme, rows, cols, x, columns)
+        return allocate(scheme, *((cols, rows) if columns else (rows, cols)), x)
+
+    sums = x.new_empty(cols) if spec.sums else None
+    out = Encoded(room(False) if spec.row else None, room(True) if spec.col else None, sums)
+    if x.is_meta:
+        return out
+    if not chip:
+        _fill_microscaled(x, out, scale_ref)
+        return out._replace(sums=column_sums(x)) if spec.sums else out
+    if amaxes := [each.amax.zero_() for each in out[:2] if each and each.amax is not None]:
+        gpu.microscale.encode(x, scheme, out, prologue, measures=True)
+        if scale_ref.reduce:
+            for amax in amaxes:
+                scale_ref.reduce(amax)
+    gpu.microscale.encode(x, scheme, out, prologue, measures=False)
+    return out
+
+
+def _fill_microscaled(x: Tensor, out: Encoded, scale_ref: ScaleRef) -> None:
     for operand, source in ((out.row, x), (out.col, x.t())):
         if operand is None:
             continue
-        if operand.scheme.dtype == E2M1:
-            assert operand.amax is not None
+        if operand.amax is not None:
             if operand is out.col and operand.scheme.hadamard:
-                mix = gpu.microscale.hadamard if triton else lambda t: codec.hadamard(t.float())
-                source = mix(source).bfloat16()
+                source = codec.hadamard(source.float()).bfloat16()
             raise_amax(source, operand.amax.zero_())
             if scale_ref.reduce:
                 scale_ref.reduce(operand.amax)
-        (gpu.microscale.encode if triton else codec.fill_blocks)(operand, source)
-    return out if out.sums is None else out._replace(sums=column_sums(x))
+        codec.fill_blocks(operand, source)
 
 
 def decode(operand: Operand, dtype: torch.dtype) -> Tensor:
     """An operand's values, with its padding and any Hadamard transform."""
     if operand.scale is not None and fp8_chip_of(operand.data):
-        return gpu.microscale.decode(operand, dtype)
+        return gpu.decode.decode(operand, dtype)
     return codec.decode(operand).to(dtype)
 
 

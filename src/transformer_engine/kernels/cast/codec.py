@@ -125,7 +125,7 @@ def decode(operand: Operand) -> Tensor:
     """The float32 values of an operand, with its padding and any Hadamard transform."""
     scheme, data, scale, amax = operand
     if scale is None:
-        return data.float()
+        return data.float() if amax is None else data.float() * (amax * (1 / NV_RANGE))
     if scheme.scaling in PER_TENSOR:
         return data.float() * scale
     height, width = BLOCKS[scheme.scaling]

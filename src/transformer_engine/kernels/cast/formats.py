@@ -17,6 +17,8 @@ FLOAT_MAX = torch.finfo(torch.float32).max
 BLOCKS = {"block": (1, 128), "tile": (128, 128), "mx": (1, 32), "nv": (1, 16), "nv_tile": (16, 16)}
 PER_TENSOR = ("given", "tensor")
 MICROSCALED = ("mx", "nv", "nv_tile")
+FEW_ROWS = 64  # up to here, as in decoding, casts and GEMMs have kernels of their own
+FIRST_MICROSCALING_ARCH = 100  # whose tensor cores read those formats
 
 
 class Scheme(NamedTuple):
@@ -46,6 +48,10 @@ class Operand(NamedTuple):
 
     Encoded rows are contiguous, and padded with zeros to 16 elements (32 for "mx"). `scale` holds
     inverse scales: one in all, or [row blocks, column blocks]. NVFP4 also has the tensor's amax.
+
+    A cast for a GEMM that runs `at_once` may give an operand with no `scale`. MXFP8 and NVFP4 are
+    then widened: `data` has their values in bf16, which holds each exactly once NVFP4's overall
+    scale is apart, and may be a transposed view.
     """
 
     scheme: Scheme
@@ -62,6 +68,14 @@ class Encoded(NamedTuple):
     sums: torch.Tensor | None = None  # of each column, before encoding
 
 
+class Lasting(NamedTuple):
+    """The rows of a matrix that stays the same, for many GEMMs to read."""
+
+    row: Operand
+    #: Under a "given" scale, which may change: the scale and the amax of each share of the bytes.
+    seen: torch.Tensor | None = None
+
+
 class CastSpec(NamedTuple):
     """What a consumer asks of a cast."""
 
@@ -69,6 +83,12 @@ class CastSpec(NamedTuple):
     row: bool = True
     col: bool = False
     sums: bool = False
+    #: For the rows and the columns: whether one GEMM reads them, and nothing keeps or sends them.
+    at_once: tuple[bool, bool] = (False, False)
+
+    def to_keep(self) -> "CastSpec":
+        """The same, for bytes and scales that outlast the next GEMM."""
+        return self._replace(at_once=(False, False))
 
 
 class ScaleRef(NamedTuple):
@@ -82,6 +102,17 @@ class ScaleRef(NamedTuple):
 
 
 NO_SCALE = ScaleRef()
+
+
+def allocate_widened(
+    scheme: Scheme, rows: int, cols: int, like: torch.Tensor, columns: bool
+) -> Operand:
+    """Room for the values of a microscaled matrix, or of its `columns`, laid out as the matrix."""
+    block = BLOCKS[scheme.scaling][1]
+    shape = round_up(rows, block) if columns else rows, round_up(cols, block)
+    data = like.new_empty(shape, dtype=torch.bfloat16)
+    amax = like.new_empty(1, dtype=torch.float32) if scheme.dtype == E2M1 else None
+    return Operand(scheme, data[:, :cols].t() if columns else data, None, amax)
 
 
 def allocate(scheme: Scheme, rows: int, cols: int, like: torch.Tensor) -> Operand:

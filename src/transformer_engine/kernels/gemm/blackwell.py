@@ -14,12 +14,11 @@ from torch import Tensor
 
 from ... import _torch_private as private
 from ..cast import codec
-from ..cast.formats import BLOCKS, E2M1, E4M3, MICROSCALED, Operand, Scheme
+from ..cast.formats import BLOCKS, E2M1, E4M3, FIRST_MICROSCALING_ARCH, MICROSCALED, Operand, Scheme
 from ..launch import trace
 from ..launch.backend import Chip, ceil_div, round_up
 from .product import Product, aligned_rows, bias_dtype
 
-FIRST_ARCH = 100
 #: The example's rows, columns and depth. Each ends inside a tile of scales, after a whole one.
 _EXAMPLE = 136, 152, 160
 _TOLERANCE = 0.01  # of the relative error. Rounding to BF16 gives 0.002.
@@ -124,8 +123,8 @@ def takes(product: Product, chip: Chip) -> bool:
     """Whether this GPU multiplies these operands natively."""
     a, b, dtype, _, _ = product
     scaling = a.scheme.scaling[:2]
-    if chip.arch < FIRST_ARCH or scaling not in MICROSCALED or scaling != b.scheme.scaling[:2]:
+    if chip.arch < FIRST_MICROSCALING_ARCH or scaling not in MICROSCALED:
         return False
-    if not (a.data.shape[0] and b.data.shape[0]):
+    if scaling != b.scheme.scaling[:2] or not (a.data.shape[0] and b.data.shape[0]):
         return False
     return trace.guard(is_right, a.data.device, scaling, (a.scheme.dtype, b.scheme.dtype), dtype)

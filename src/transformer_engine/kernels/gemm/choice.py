@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..cast.formats import E5M2, PER_TENSOR, Operand
+from ..cast.formats import E5M2, FEW_ROWS, PER_TENSOR, Operand
 from ..launch.backend import Chip, ceil_div, fp8_chip_of
 from . import gpu
 from .product import Product
@@ -11,6 +11,8 @@ from .product import Product
 #: A product of this many steps ends in about the host time that a call to cuBLAS takes, which is
 #: several times that of our launches. In a step, each processor takes a 128x256 tile 128 bytes on.
 SHORT = 100
+#: The bytes from which reading a weight takes longer than starting a kernel.
+LARGE_WEIGHT = 2**21
 HALVES = (torch.bfloat16, torch.float16)
 #: PyTorch refuses block scales if it was built for a CUDA before 12.9.
 CUBLAS_TAKES_BLOCKS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
@@ -31,6 +33,17 @@ def is_short(product: Product, chip: Chip) -> bool:
         return a.scale is not None and rows * cols * depth < 2**30
     slower = 2 if a.scheme.scaling in ("block", "tile") else 1
     return slower * _waves(rows, cols, chip) * ceil_div(depth * a.data.itemsize, 128) <= SHORT
+
+
+def is_skinny(product: Product, chip: Chip, activates: bool = False) -> bool:
+    """Whether a native product is of a few rows, whose time goes to reading a large weight.
+
+    One with enough columns for every processor gains only if the kernel also `activates` it.
+    """
+    (rows, depth), cols = product.a.data.shape, product.b.data.shape[0]
+    if chip.arch != 90 or not 0 < rows <= FEW_ROWS or cols * depth < LARGE_WEIGHT:
+        return False
+    return cols < 2**23 if activates else cols <= 64 * chip.processors
 
 
 def _waves(rows: int, cols: int, chip: Chip) -> int:
@@ -91,3 +104,14 @@ def suits_cublas(product: Product, out: Tensor | None, chip: Chip) -> bool:
     if a.scheme.scaling != "block" or bias is not None or rows % 4:
         return False
     return depth % 128 == 0 if b.scheme.scaling == "block" else depth % 512 == cols % 128 == 0
+
+
+def widened_suits_cublas(product: Product, out: Tensor | None, chip: Chip) -> bool:
+    """cuBLAS writes a product of bf16 operands in bf16, or in float32 if it has no bias."""
+    a, b, dtype, _, bias = product
+    rows, cols = a.data.shape[0], b.data.shape[0]
+    if not a.data.is_cuda or not rows or not cols or cols % 8 or is_short(product, chip):
+        return False
+    if out is not None and (out.data_ptr() % 16 or not out.is_contiguous()):
+        return False
+    return dtype == torch.bfloat16 or (dtype == torch.float32 and bias is None)

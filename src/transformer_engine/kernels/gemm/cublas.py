@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch_private as private
+from ..cast import gpu as cast_gpu
 from ..cast.cast import decode
 from ..cast.formats import Operand
 from . import gpu
@@ -47,6 +48,20 @@ def scaled(product: Product, addend: Tensor | None, out: Tensor | None) -> Tenso
     if out is not None and addend is out:
         return out.add_(y)
     return y if addend is None else y.add_(addend)
+
+
+def widened(product: Product, addend: Tensor | None, out: Tensor | None) -> Tensor:
+    """A product that `choice.widened_suits_cublas`."""
+    a, b, dtype, _, bias = product
+    if bias is not None and (bias.dtype != dtype or bias.data_ptr() % 16):
+        product = product._replace(bias=bias.to(dtype, copy=True))
+    accumulates, factors = out is not None and addend is out, None
+    if a.amax is not None and b.amax is not None:
+        factors = cast_gpu.decode.factors(a.amax, b.amax, float(accumulates))
+    if out is None:
+        out = a.data.new_empty((a.data.shape[0], b.data.shape[0]), dtype=dtype)
+    gpu.cublaslt.widened_gemm(product, out, accumulates, factors)
+    return out if addend is None or accumulates else out.add_(addend)
 
 
 def _scales(operand: Operand) -> Tensor:

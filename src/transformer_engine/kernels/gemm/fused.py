@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from ..cast.activation import Activation
-from ..cast.cast import Prologue, cast, per_tensor
+from ..cast.cast import Prologue, cast, has_few_rows, per_tensor
 from ..cast.formats import PER_TENSOR, CastSpec, Encoded, ScaleRef
-from ..launch.backend import Chip
+from ..launch.backend import Chip, fp8_chip_of
 from . import gpu
-from .choice import hopper_for, is_short
+from .choice import hopper_for, is_native, is_short, is_skinny
 from .gemm import gemm
 from .product import Product
 
@@ -31,6 +31,15 @@ def gemm_activation(
     """Write the product to `z`, and encode its activation."""
     scaling, prologue = spec.scheme.scaling, Prologue("activation", None, activation)
     rows, cols = z.shape[0], prologue.width(z)
+    chip = fp8_chip_of(z)
+    is_plain = product.a.scheme.scaling in PER_TENSOR and is_native(product.a, product.b)
+    if chip is not None and is_plain and is_skinny(product, chip, activates=True):
+        if not has_few_rows(z, cols, spec, scale_ref):  # the same kernel, so that z is the same
+            gpu.skinny.gemm(product, None, z, chip)
+            return cast(z, spec, scale_ref, prologue)
+        out = per_tensor(spec, rows, cols, z)
+        gpu.skinny.gemm(product, None, z, chip, activation, out.row, scale_ref)
+        return out
     chip = _fusing_chip(product)
     if chip is None or cols % 16 or not (scaling == "tensor" or _can_encode(spec, scale_ref)):
         return cast(gemm(product, out=z), spec, scale_ref, prologue)

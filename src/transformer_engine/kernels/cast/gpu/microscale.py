@@ -1,4 +1,9 @@
-"""MXFP8 and NVFP4 casts, the Hadamard transform, and decoding."""
+"""The MXFP8 and NVFP4 cast: a prologue, then both orientations from one read.
+
+A tile is seen in four dimensions: the row within a block, the blocks down, the blocks across, and
+the column within a block. Triton deals threads out from the last, so a thread holds whole columns
+of a block. Their amaxes and the Hadamard transform then need nothing from another thread.
+"""
 
 from __future__ import annotations
 
@@ -7,196 +12,273 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...launch.backend import chip_of
+from ...launch.backend import ceil_div
 from ...launch.gpu.launcher import Count, Pointer, Scalars, Size, Stride, kernel
 from .. import codec
-from ..formats import BLOCKS, E2M1, HIGH_PRECISION, LARGEST, Operand
-from . import scales
+from ..cast import Prologue
+from ..formats import BLOCKS, E4M3, E5M2, LARGEST, Encoded, Scheme
+from . import activation, norm, scales, sums
+from .cast import NO_ACTIVATION
 from .scales import FLOAT_MAX
 
-ROWS, COLS = tl.constexpr(32), tl.constexpr(128)
+ROW, COL = (
+    tl.constexpr(3),
+    tl.constexpr(0),
+)  # the dimension along which each orientation's blocks run
+NV_RANGE = tl.constexpr(codec.NV_RANGE)
 _SIGNS = tl.constexpr(codec.HADAMARD_SIGNS)
-_NV_RANGE = tl.constexpr(codec.NV_RANGE)
-
-
-def _grid(rows: int, cols: int) -> tuple[int]:
-    return (-(-rows // ROWS.value) * -(-cols // COLS.value),)
+_ELEMENTS = {E4M3: tl.float8e4nv, E5M2: tl.float8e5}
 
 
 @triton.jit
-def _tile(cols: tl.tensor) -> tl.tuple:
-    """This program's rows, and its first column."""
-    across = tl.cdiv(cols, COLS)
-    m = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
-    return m.to(tl.int64), tl.program_id(0) % across * COLS
-
-
-@triton.jit
-def _read(
-    x: tl.tensor, rows: tl.tensor, cols: tl.tensor, x_m: tl.tensor, x_n: tl.tensor
-) -> tl.tuple:
-    m, start = _tile(cols)
-    n = start + tl.arange(0, COLS)
-    at = x + m * x_m + n.to(tl.int64) * x_n
-    return tl.load(at, (m < rows) & (n < cols), other=0.0).to(tl.float32), m, start
-
-
-@triton.jit
-def _power_of_2(biased: tl.tensor) -> tl.tensor:
+def power_of_2(biased: tl.tensor) -> tl.tensor:
+    """The value of an MXFP8 scale."""
     bits = tl.where(biased == 0, 0x400000, tl.where(biased == 255, 0x7FC00000, biased << 23))
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _to_e2m1(x: tl.tensor, seed: tl.tensor) -> tl.tensor:
-    # Codes are linear in the magnitude on each of [0, 2], [2, 4] and [4, 6].
+def _butterflies(v: tl.tensor, APART: tl.constexpr) -> tl.tensor:
+    """The sum and the difference of each two rows that are APART."""
+    pairs = v.reshape(8 // APART, 2, APART * v.shape[1], v.shape[2], 16)
+    is_first = tl.arange(0, 2)[None, :, None, None, None] == 0
+    total = tl.sum(pairs, 1, keep_dims=True)
+    difference = tl.sum(pairs * tl.where(is_first, 1.0, -1.0), 1, keep_dims=True)
+    return tl.where(is_first, total, difference).reshape(v.shape)
+
+
+@triton.jit
+def _hadamard(v: tl.tensor) -> tl.tensor:
+    """As `codec.hadamard` down each column, rounded to bf16."""
+    signs = tl.full((16,), _SIGNS, tl.int32) >> tl.arange(0, 16) & 1
+    v *= tl.where(signs == 1, -0.25, 0.25)[:, None, None, None]
+    for stage in tl.static_range(4):
+        v = _butterflies(v, 1 << stage)
+    return scales.rounded(v, tl.bfloat16)
+
+
+@triton.jit
+def _noise(
+    seed: tl.tensor, v: tl.tensor, top: tl.tensor, start: tl.tensor, AXIS: tl.constexpr
+) -> tl.tensor:
+    """Uniform between -1/2 and 1/2, in 16 bits. It follows from the place alone, not the tiling."""
+    m = top + 16 * tl.arange(0, v.shape[1])[:, None, None] + tl.arange(0, 2)[:, None, None, None]
+    n = start + 16 * tl.arange(0, v.shape[2])[:, None] + tl.arange(0, 16)
+    m, n = tl.broadcast(m, n)
+    words = tl.philox(tl.load(seed), n, m, 0 * m + AXIS, 0 * m, 7)  # for eight rows
+    i = tl.arange(0, 8)[None, :, None, None, None]
+    early = tl.where(i < 2, words[0][:, None], words[1][:, None])
+    word = tl.where(i < 4, early, tl.where(i < 6, words[2][:, None], words[3][:, None]))
+    bits = tl.where(i % 2 == 0, word << 7, word >> 9) & 0x7FFF80 | 0x3F800040  # from 1 to 2
+    return bits.to(tl.float32, bitcast=True).reshape(v.shape) - 1.5
+
+
+@triton.jit
+def _rounded_to_e2m1(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
+    """Adding 2^23 steps leaves float32 no bits for less than a step, so it rounds to even."""
     size = tl.where(tl.abs(x) < 6, tl.abs(x), 6.0)
-    steps = tl.where(size < 2, size * 2, tl.where(size < 4, size, size * 0.5))
-    whole = steps.to(tl.int32)
-    rest = steps - whole.to(tl.float32)
-    if seed is None:
-        up = (rest > 0.5) | ((rest == 0.5) & (whole % 2 == 1))
+    binade = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    two_steps = tl.maximum(binade, 1.0)
+    if noise is not None:
+        size = tl.abs(size + 0.5 * noise * two_steps)
+    size = (size + two_steps * 2.0**22) - two_steps * 2.0**22
+    sign = x.to(tl.uint32, bitcast=True) & 0x80000000
+    return (size.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _block_amaxes(
+    v: tl.tensor, AXIS: tl.constexpr, SQUARE: tl.constexpr, KEEPS_NAN: tl.constexpr
+) -> tl.tensor:
+    """With KEEPS_NAN, a NaN counts as inf. By their bits, NaNs are above it."""
+    sizes = v.to(tl.int32, bitcast=True) & 0x7FFFFFFF if KEEPS_NAN else tl.abs(v)
+    if SQUARE:
+        largest = tl.max(tl.max(sizes, COL, keep_dims=True), ROW, keep_dims=True)
     else:
-        within = tl.arange(0, ROWS)[:, None] * COLS + tl.arange(0, COLS)
-        up = tl.rand(tl.load(seed) + tl.program_id(0), within) < rest
-    codes = whole + up.to(tl.int32) + tl.where(size < 2, 0, tl.where(size < 4, 2, 4))
-    return codes + tl.where(x.to(tl.int32, bitcast=True) < 0, 8, 0)
+        largest = tl.max(sizes, AXIS, keep_dims=True)
+    if KEEPS_NAN:
+        largest = tl.minimum(largest, 0x7F800000).to(tl.float32, bitcast=True)
+    else:
+        largest = tl.where(largest > 0, largest, 0.0)
+    return largest
 
 
 @triton.jit
-def _to_fp8(x: tl.tensor, dtype: tl.constexpr, ADA: tl.constexpr) -> tl.tensor:
-    """On Ada, Triton 3.6 truncates to float16 first, which only a rounded value survives."""
-    if ADA:
-        x = scales.rounded(x, dtype)
-    return x.to(dtype)
+def _as_matrix(v: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """A tile as its orientation's rows and columns."""
+    v = v.permute(1, 0, 2, 3) if AXIS == ROW else v.permute(2, 3, 1, 0)
+    return v.reshape(v.shape[0] * v.shape[1], v.shape[2] * v.shape[3])
 
 
-@kernel
 @triton.jit
-def _encode_microscaled(
-    x: Pointer, data: Pointer, stored: Scalars, amax: Scalars, seed: Scalars,
-    rows: Count, cols: Size, x_m: Stride, x_n: Stride, data_width: Size,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, LARGEST: tl.constexpr, TO_NAN: tl.constexpr,
-    ADA: tl.constexpr,
+def _store(
+    out: tl.tensor, matrix: tl.tensor, top: tl.tensor, start: tl.tensor,
+    rows: tl.tensor, width: tl.tensor,
 ) -> None:  # fmt: skip
-    v, m, start = _read(x, rows, cols, x_m, x_n)
-    EACH: tl.constexpr = COLS // WIDTH
-    blocks = v.reshape(ROWS, EACH, WIDTH)
-    if TO_NAN and amax is not None:
-        # E2M1 has no NaN, so a block's scale must carry it. By their bits, NaNs are above inf.
-        sizes = blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-        largest = tl.minimum(tl.max(sizes, 2), 0x7F800000).to(tl.float32, bitcast=True)
-    else:
-        largest = scales.amax_of(blocks, 2)
-    if HEIGHT > 1:
-        tall = tl.max(largest.reshape(ROWS // HEIGHT, HEIGHT, EACH), 1, keep_dims=True)
-        largest = tall.broadcast_to(ROWS // HEIGHT, HEIGHT, EACH).reshape(ROWS, EACH)
+    m = (top + tl.arange(0, matrix.shape[0])[:, None]).to(tl.int64)
+    n = start + tl.arange(0, matrix.shape[1])
+    tl.store(out + m * width + n, matrix, (m < rows) & (n < width))
+
+
+@triton.jit
+def _emit(
+    v: tl.tensor, noise: tl.tensor, data: tl.tensor, stored: tl.tensor, amax: tl.tensor,
+    offsets: tl.tensor, inside: tl.tensor, top: tl.tensor, start: tl.tensor,
+    rows: tl.tensor, width: tl.tensor,
+    AXIS: tl.constexpr, ELEMENT: tl.constexpr, LARGEST: tl.constexpr, SQUARE: tl.constexpr,
+    TO_NAN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write one orientation: its bytes and scales, or without `stored`, the values that they give.
+
+    Values go to `offsets`. The arguments after `inside` place the bytes, in their own orientation.
+    """
+    BLOCK: tl.constexpr = v.shape[0]
+    # E2M1 has no NaN, so a block's scale must carry it.
+    largest = _block_amaxes(v, AXIS, SQUARE, TO_NAN and amax is not None)
     if amax is None:
         bits = (largest * (1 / LARGEST)).to(tl.int32, bitcast=True)
         HIGHEST: tl.constexpr = 255 if TO_NAN else 254  # only an inf reaches 255, which is NaN
         kept = tl.where(bits <= 0x400000, 0, tl.minimum((bits + 0x7FFFFF) >> 23, HIGHEST))
-        scale = _power_of_2(254 - kept)
+        q, step = v * power_of_2(254 - kept), power_of_2(kept)
+        if stored is None:
+            q = scales.rounded(q, ELEMENT)
     else:
-        overall = scales.scale_from(tl.load(amax), _NV_RANGE, False, 0.0, FLOAT_MAX)
+        overall = scales.scale_from(tl.load(amax), NV_RANGE, False, 0.0, FLOAT_MAX)
         kept = largest * (overall * (1 / 6))
         if TO_NAN:
             kept = scales.nan_where_inf(kept, largest)
-        kept = _to_fp8(kept, tl.float8e4nv, ADA)
-        step = kept.to(tl.float32) * scales.divide(1.0, overall)
-        scale = tl.minimum(scales.divide(1.0, step), FLOAT_MAX)
-    count, b = tl.cdiv(cols, WIDTH), start // WIDTH + tl.arange(0, EACH)
-    tl.store(stored + m * count + b, kept.to(stored.dtype.element_ty), (m < rows) & (b < count))
-
-    scaled = (blocks * scale[:, :, None]).reshape(ROWS, COLS)
-    if amax is None:
-        q, n = _to_fp8(scaled, data.dtype.element_ty, ADA), start + tl.arange(0, COLS)
+        kept = scales.rounded(kept, tl.float8e4nv)
+        scale = tl.minimum(scales.divide(1.0, kept * scales.divide(1.0, overall)), FLOAT_MAX)
+        q, step = _rounded_to_e2m1(v * scale, noise), kept
+    if stored is None:
+        tl.store(data + offsets, (q * step).reshape(offsets.shape), inside)
     else:
-        even, odd = _to_e2m1(scaled, seed).reshape(ROWS, COLS // 2, 2).split()
-        q, n = (even | odd << 4).to(tl.uint8), start // 2 + tl.arange(0, COLS // 2)
-    tl.store(data + m * data_width + n, q, (m < rows) & (n < data_width))
-
-
-def encode(out: Operand, x: Tensor) -> None:
-    """As `codec.fill_blocks`."""
-    scheme, data, scale, amax = out
-    chip = chip_of(x)
-    seed = torch.randint(2**62, (1,), device=x.device) if scheme.stochastic else None
-    _encode_microscaled(
-        _grid(*x.shape), x, data, scale, amax, seed, *x.shape, *x.stride(), data.shape[1],
-        *BLOCKS[scheme.scaling], LARGEST[scheme.dtype], scheme.inf_to_nan,
-        chip is not None and chip.arch == 89,
-    )  # fmt: skip
-
-
-@kernel
-@triton.jit
-def _hadamard(x: Pointer, y: Pointer, rows: Count, cols: Size, x_m: Stride, x_n: Stride) -> None:
-    v, m, start = _read(x, rows, cols, x_m, x_n)
-    RUNS: tl.constexpr = ROWS * COLS // 16
-    signs = tl.full((16,), _SIGNS, tl.int32) >> tl.arange(0, 16) & 1
-    runs = v.reshape(RUNS, 16) * tl.where(signs == 1, -0.25, 0.25)
-    for _ in tl.static_range(4):
-        even, odd = runs.reshape(RUNS, 8, 2).split()
-        runs = tl.join(even + odd, even - odd).permute(0, 2, 1).reshape(RUNS, 16)
-    n, width = start + tl.arange(0, COLS), tl.cdiv(cols, 16) * 16
-    tl.store(y + m * width + n, runs.reshape(ROWS, COLS), (m < rows) & (n < width))
-
-
-def hadamard(x: Tensor) -> Tensor:
-    """As `codec.hadamard`, rounded to bf16."""
-    rows, cols = x.shape
-    y = x.new_empty((rows, (cols + 15) // 16 * 16), dtype=torch.bfloat16)
-    _hadamard(_grid(rows, cols), x, y, rows, cols, *x.stride())
-    return y
+        kept = _as_matrix(kept.to(stored.dtype.element_ty), AXIS)
+        if SQUARE:
+            each = kept[:, None, :].broadcast_to(kept.shape[0], BLOCK, kept.shape[1])
+            kept = each.reshape(kept.shape[0] * BLOCK, kept.shape[1])
+        _store(stored, kept, top, start // BLOCK, rows, width // BLOCK)
+        if amax is None:
+            _store(
+                data, _as_matrix(scales.narrowed(q, ELEMENT, rows), AXIS), top, start, rows, width
+            )
+        else:
+            bits = _as_matrix(q * 2.0**-126, AXIS).to(tl.uint32, bitcast=True)  # see `decode`
+            codes = (bits >> 22 | bits >> 28).reshape(bits.shape[0], bits.shape[1] // 2, 2)
+            pairs = tl.sum((codes & 15) << 4 * tl.arange(0, 2), 2)
+            _store(data, pairs.to(tl.uint8), top, start // 2, rows, width // 2)
 
 
 @kernel
 @triton.jit
-def _decode(
-    data: Pointer, stored: Scalars, amax: Scalars, y: Pointer,
-    rows: Count, cols: Size, scale_m: Count, scale_n: Count,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+def _microscale(
+    x: Pointer, other: Pointer, gamma: Pointer, beta: Pointer,
+    row: Pointer, row_scale: Pointer, row_amax: Scalars,
+    col: Pointer, col_scale: Pointer, col_amax: Scalars, partials: Pointer, seed: Scalars,
+    rows: Count, cols: Size, x_m: Stride, x_n: Stride,
+    KIND: tl.constexpr, CENTERED: tl.constexpr, PLUS_ONE: tl.constexpr,
+    FUNCTION: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
+    BLOCK: tl.constexpr, ELEMENT: tl.constexpr, LARGEST: tl.constexpr, SQUARE: tl.constexpr,
+    HADAMARD: tl.constexpr, TO_NAN: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
-    m, start = _tile(cols)
-    n = start + tl.arange(0, COLS)
-    if data.dtype.element_ty == tl.uint8:
-        half = start // 2 + tl.arange(0, COLS // 2)
-        pairs = tl.load(data + m * (cols // 2) + half, (m < rows) & (half < cols // 2), other=0)
-        codes = tl.interleave(pairs & 15, pairs >> 4)
-        step = (codes & 7).to(tl.float32)
-        size = tl.where(step < 4, step * 0.5, tl.where(step < 6, step - 2, step * 2 - 8))
-        v = size * tl.where(codes > 7, -1.0, 1.0)
-    else:
-        v = tl.load(data + m * cols + n, (m < rows) & (n < cols)).to(tl.float32)
-    EACH: tl.constexpr = COLS // WIDTH
-    b = start // WIDTH + tl.arange(0, EACH)
-    at = stored + m // HEIGHT * scale_m + b.to(tl.int64) * scale_n
-    scale = tl.load(at, (m < rows) & (b * WIDTH < cols))
-    if stored.dtype.element_ty == tl.uint8:
-        scale = _power_of_2(scale.to(tl.int32))
-    scale = scale.to(tl.float32)
-    if amax is not None:
-        scale = scale * tl.load(amax) * (1 / _NV_RANGE)
-    v = (v.reshape(ROWS, EACH, WIDTH) * scale[:, :, None]).reshape(ROWS, COLS)
-    tl.store(y + m * cols + n, v, (m < rows) & (n < cols))
+    """`cols` is the result's. An orientation with an amax and no data has that amax raised.
+
+    `other` is a norm's statistics, or a gradient. A thread holds VECTOR neighbouring columns.
+    """
+    across = tl.cdiv(cols, COLS)
+    tile, place = tl.program_id(0) // across, tl.program_id(0) % across
+    DOUBLES: tl.constexpr = GATED and KIND == "gradient"
+    half = cols // 32 * 16 if DOUBLES else cols
+    start = place // 2 * COLS if DOUBLES else place * COLS  # neighbours make the two halves
+    DOWN: tl.constexpr = ROWS // BLOCK
+    i, top = tl.arange(0, ROWS)[:, None], tile * ROWS
+    m = (top + i % DOWN * BLOCK + i // DOWN).to(tl.int64)
+    n = start + tl.max_contiguous(tl.arange(0, COLS), VECTOR)[None, :]
+    mask = (m < rows) & (n < cols)
+    at = x + m * x_m + n.to(tl.int64) * x_n
+    v = tl.load(at, mask, other=0.0).to(tl.float32)
+    if GATED:
+        second = tl.load(at + half.to(tl.int64) * x_n, mask, other=0.0).to(tl.float32)
+    if KIND == "norm":
+        v = norm.standardized(v, other, m, rows, CENTERED)[0]
+        v *= norm.gain(gamma, n, n < cols, PLUS_ONE)
+        if beta is not None:
+            v += tl.load(beta + n, n < cols).to(tl.float32)
+        v = tl.where(mask, v, 0.0)
+    elif KIND == "activation" and GATED:
+        v = activation.gated(v, second, FUNCTION, ALPHA, LIMIT, OFFSET)
+    elif KIND == "activation":
+        v = activation.plain(v, FUNCTION, ALPHA)
+    elif KIND == "gradient":
+        dy = tl.load(other + m * half + n, mask, other=0.0).to(tl.float32)
+        if not GATED:
+            v = activation.plain_gradient(v, dy, FUNCTION, ALPHA)
+        elif place % 2 == 0:
+            v = activation.gated_gradient(v, second, dy, FUNCTION, ALPHA, LIMIT, OFFSET)[0]
+        else:
+            v = activation.gated_gradient(v, second, dy, FUNCTION, ALPHA, LIMIT, OFFSET)[1]
+    if KIND != "none":
+        v = scales.rounded(v, x.dtype.element_ty)
+    if DOUBLES:
+        start, n = start + place % 2 * half, n + place % 2 * half
+    if partials is not None:
+        totals = tl.sum(v, 0, keep_dims=True)
+        tl.store(partials + tile.to(tl.int64) * cols + n, totals, n < cols)
+
+    v = v.reshape(BLOCK, DOWN, COLS // BLOCK, BLOCK)
+    height, width = tl.cdiv(rows, BLOCK) * BLOCK, tl.cdiv(cols, BLOCK) * BLOCK
+    if row is not None:
+        _emit(
+            v, None if seed is None else _noise(seed, v, top, start, ROW), row, row_scale, row_amax,
+            m * width + n, (m < rows) & (n < width), top, start, rows, width,
+            ROW, ELEMENT, LARGEST, SQUARE, TO_NAN,
+        )  # fmt: skip
+    elif row_amax is not None:
+        scales.record(row_amax, scales.amax_of(tl.max(tl.abs(v), 0), None))
+    if HADAMARD:
+        v = _hadamard(v)
+    if col is not None:
+        _emit(
+            v, None if seed is None else _noise(seed, v, top, start, COL), col, col_scale, col_amax,
+            m * width + n, (m < height) & (n < width), start, top, cols, height,
+            COL, ELEMENT, LARGEST, SQUARE, TO_NAN,
+        )  # fmt: skip
+    elif col_amax is not None:
+        scales.record(col_amax, scales.amax_of(tl.max(tl.abs(v), 0), None))
 
 
-def decode(operand: Operand, dtype: torch.dtype) -> Tensor:
-    """As `codec.decode`."""
-    scheme, data, scale, amax = operand
-    assert scale is not None
-    rows, cols = data.shape[0], data.shape[1] * (2 if scheme.dtype == E2M1 else 1)
-    height, width = BLOCKS.get(scheme.scaling, (1, 128))
-    y = data.new_empty((rows, cols), dtype=dtype)
-    _decode(
-        _grid(rows, cols), data.contiguous(), scale, amax, y, rows, cols,
-        *(scale.stride() if scale.dim() == 2 else (0, 0)), 1 if width == 16 else height, width,
+def _tiling(scheme: Scheme, prologue: Prologue) -> tuple[int, int, int, int]:
+    """A program's rows and columns, a thread's columns, and the warps."""
+    if scheme.scaling == "mx":
+        return 64, 128, 2, 4
+    return 64, 128, 4, 4
+
+
+def encode(x: Tensor, scheme: Scheme, out: Encoded, prologue: Prologue, measures: bool) -> None:
+    """Fill `out`, where NVFP4's amaxes must be. If it `measures`, it only raises those."""
+    kind, normed, function, other = prologue[:4]
+    rows, cols = x.shape[0], prologue.width(x)
+    centered, _, plus_one, gamma, beta, stats = normed or (False, 0.0, False, None, None, None)
+    row, col = (
+        (None, None, each and each.amax) if measures or each is None else each[1:]
+        for each in out[:2]
+    )
+    height, width, vector, warps = _tiling(scheme, prologue)
+    tiles, partials, seed = ceil_div(rows, height), None, None
+    if out.sums is not None and not measures:
+        partials = x.new_empty((tiles, cols), dtype=torch.float32)
+    if scheme.stochastic and not measures:
+        seed = torch.randint(2**62, (1,), device=x.device)
+    mixes = scheme.hadamard and out.col is not None and scheme.scaling != "mx"
+    _microscale(
+        (tiles * ceil_div(cols, width),), x, stats if other is None else other.contiguous(),
+        gamma, beta, *row, *col, partials, seed, rows, cols, *x.stride(),
+        kind, centered, plus_one, *(function or NO_ACTIVATION),
+        BLOCKS[scheme.scaling][1], _ELEMENTS.get(scheme.dtype), LARGEST[scheme.dtype],
+        scheme.scaling == "nv_tile", mixes,
+        scheme.inf_to_nan, height, width, vector, num_warps=warps,
     )  # fmt: skip
-    return y
-
-
-def widen(operand: Operand) -> Operand:
-    """The same values in bf16, which holds each exactly once NVFP4's overall scale is apart."""
-    data = decode(operand._replace(amax=None), torch.bfloat16)
-    overall = None if operand.amax is None else operand.amax * (1 / codec.NV_RANGE)
-    return Operand(HIGH_PRECISION, data, overall)
+    if partials is not None and out.sums is not None:
+        sums.add_rows(partials, out.sums)

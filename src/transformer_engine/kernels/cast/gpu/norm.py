@@ -10,10 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ...launch.backend import Chip, next_power_of_2
-from ...launch.gpu.launcher import Count, Pointer, Real, Size, Stride, kernel
+from ...launch.gpu import early
+from ...launch.gpu.launcher import Count, Pointer, Real, Scalars, Size, Stride, kernel
 from ...launch.trace import smaller
+from ..formats import NO_SCALE, Operand, ScaleRef
 from ..norm import Norm
-from . import sums
+from . import few_rows, scales, sums
 
 
 @triton.jit
@@ -44,10 +46,16 @@ def standardized(
 @kernel
 @triton.jit
 def _norm_forward(
-    x: Pointer, gamma: Pointer, beta: Pointer, stats: Pointer, y: Pointer,
+    x: Pointer, gamma: Pointer, beta: Pointer, stats: Pointer,
+    y: Pointer, amaxes: Scalars, given: Scalars, y_scale: Scalars,
     rows: Count, cols: Size, x_m: Stride, eps: Real,
     CENTERED: tl.constexpr, PLUS_ONE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    ENCODES: tl.constexpr, TO_NAN: tl.constexpr,
 ) -> None:  # fmt: skip
+    """If it ENCODES a few rows, `y` and the three after it are for `few_rows.hand_over`."""
+    if ENCODES:
+        early.release()
+        early.wait()
     m = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     n = tl.arange(0, COLS)[None, :]
     mask = (m < rows) & (n < cols)
@@ -62,7 +70,15 @@ def _norm_forward(
         values = values * inverse * gain(gamma, n, n < cols, PLUS_ONE)
         if beta is not None:
             values += tl.load(beta + n, n < cols).to(tl.float32)
-        tl.store(y + m * cols + n, values, mask)
+        if ENCODES:
+            if given is None:
+                values = scales.rounded(values, x.dtype.element_ty)
+            values = tl.where(mask, values, 0.0)
+            # Wider stores would regroup the sums above, which must match training's bit for bit.
+            at = m * cols + tl.max_contiguous(n, (1, 128 // x.dtype.element_ty.primitive_bitwidth))
+            few_rows.hand_over(values, y, at, mask, amaxes, given, y_scale, TO_NAN)
+        else:
+            tl.store(y + m * cols + n, values, mask)
 
 
 @kernel
@@ -116,15 +132,25 @@ def _rows_contiguous(x: Tensor) -> Tensor:
     return x if x.stride(1) == 1 else x.contiguous()
 
 
-def forward(x: Tensor, norm: Norm, y: Tensor | None) -> None:
+def forward(
+    x: Tensor, norm: Norm, y: Tensor | None, out: Operand | None = None,
+    scale_ref: ScaleRef = NO_SCALE,
+) -> None:  # fmt: skip
+    """Write the statistics, and any result: to `y`, or for a few rows, encoded to `out`."""
     centered, eps, plus_one, gamma, beta, stats = norm
     x = _rows_contiguous(x)
     rows, cols = x.shape[0], int(x.shape[1])
     height, width, warps = _tiling(cols, 32)
+    programs = -(-rows // height)
+    handover = out and few_rows.Handover(out, scale_ref, x.dtype, programs)
+    results = handover.tensors if handover else (y, None, None, None)
     _norm_forward(
-        (-(-rows // height),), x, gamma, beta, stats, y, rows, cols, x.stride(0), eps,
-        centered, plus_one, height, width, num_warps=warps,
+        (programs,), x, gamma, beta, stats, *results,
+        rows, cols, x.stride(0), eps, centered, plus_one, height, width,
+        out is not None, out is not None and out.scheme.inf_to_nan, num_warps=warps,
     )  # fmt: skip
+    if handover:
+        handover.finish()
 
 
 def backward(

@@ -1,4 +1,4 @@
-"""FP8 products on cuBLASLt, the library behind PyTorch's `scaled_mm`.
+"""Quantized products on cuBLASLt, the library behind PyTorch's `scaled_mm`.
 
 PyTorch describes the problem and asks for an algorithm anew in each call, which takes the host
 longer than a mid-sized product takes the GPU. Here each problem is planned once, and a launch needs
@@ -28,9 +28,10 @@ _TYPES = {
     torch.float8_e4m3fn: 28, torch.float8_e5m2: 29,
 }  # fmt: skip
 _SCALE_MODES = {"block": 4, "tile": 5}
-_COMPUTE_32F, _TRANSPOSED, _WITH_BIAS, _MAX_WORKSPACE_BYTES = 68, 1, 4, 1
+_COMPUTE_32F, _WITH_BIAS, _MAX_WORKSPACE_BYTES = 68, 4, 1
 _TRANSA, _EPILOGUE, _BIAS_POINTER, _A_SCALE_POINTER, _B_SCALE_POINTER = 3, 7, 8, 17, 18
 _FAST_ACCUM, _BIAS_DATA_TYPE, _A_SCALE_MODE, _B_SCALE_MODE = 25, 26, 31, 32
+_POINTER_MODE, _TRANSB, _ON_DEVICE, _REDUCTION_SCHEMES, _IN_COMPUTE_TYPE = 2, 4, 1, 3, 2
 _Opaque = c_uint64 * 64  # room for any of the library's descriptions
 _ONE, _ZERO = byref(c_float(1)), byref(c_float(0))
 
@@ -44,6 +45,7 @@ class _Matrix(NamedTuple):
     stride: int
     dtype: torch.dtype
     scaling: str
+    by_columns: bool = False  # `stride` then leads from one column to the next
 
 
 @functools.cache
@@ -86,8 +88,14 @@ def _plan(
 ) -> tuple[Any, ...]:  # fmt: skip
     """The operation, three layouts and an algorithm. Each thread writes addresses to its own."""
     operation, somewhere = _described("MatmulDesc", _COMPUTE_32F, _TYPES[torch.float32]), 256
-    settings: dict[int, Any] = {_TRANSA: c_int32(_TRANSPOSED), _FAST_ACCUM: c_int8(is_fast)}
-    settings |= dict.fromkeys((_A_SCALE_POINTER, _B_SCALE_POINTER), c_void_p(somewhere))
+    preference = _described("MatmulPreference")
+    settings: dict[int, Any] = {_TRANSA: c_int32(not b.by_columns), _TRANSB: c_int32(a.by_columns)}
+    if a.dtype.itemsize == 1:
+        settings[_FAST_ACCUM] = c_int8(is_fast)
+        settings |= dict.fromkeys((_A_SCALE_POINTER, _B_SCALE_POINTER), c_void_p(somewhere))
+    else:
+        settings[_POINTER_MODE] = c_int32(_ON_DEVICE if a.scaling.startswith("nv") else 0)
+        _set("MatmulPreference", preference, _REDUCTION_SCHEMES, c_int32(_IN_COMPUTE_TYPE))
     if a.scaling in _SCALE_MODES:
         settings[_A_SCALE_MODE] = c_int32(_SCALE_MODES[b.scaling])
         settings[_B_SCALE_MODE] = c_int32(_SCALE_MODES[a.scaling])
@@ -96,8 +104,11 @@ def _plan(
         settings[_BIAS_POINTER] = c_void_p(somewhere)
     for attribute, value in settings.items():
         _set("MatmulDesc", operation, attribute, value)
-    first, second = (_layout(each.dtype, depth, each.rows, each.stride) for each in (b, a))
-    result, preference = _layout(dtype, b.rows, a.rows, b.rows), _described("MatmulPreference")
+    first, second = (
+        _layout(it.dtype, *((it.rows, depth) if it.by_columns else (depth, it.rows)), it.stride)
+        for it in (b, a)
+    )
+    result = _layout(dtype, b.rows, a.rows, b.rows)
     _set("MatmulPreference", preference, _MAX_WORKSPACE_BYTES, c_size_t(MOST_WORKSPACE))
     choice, layouts = _Choice(), (first, second, result, result)
     with torch.cuda.device(index):
@@ -152,4 +163,37 @@ def gemm(product: Product, out: Tensor) -> None:
     with torch.cuda.device(index):
         trace.call_on_addresses(
             _start, problem, a.data, b.data, a.scale, b.scale, bias, out, workspace
+        )
+
+
+def _start_widened(
+    problem: tuple[Any, ...], a: int, b: int, bias: int | None, out: int, workspace: int,
+    accumulates: bool, factors: int | None,
+) -> None:  # fmt: skip
+    handle, operation, first, second, result, choice, size = _plan(threading.get_ident(), *problem)
+    alpha, beta = _ONE, _ONE if accumulates else _ZERO
+    if bias:
+        _set("MatmulDesc", operation, _BIAS_POINTER, c_void_p(bias))
+    _call(
+        "Matmul", handle, operation, c_void_p(factors) if factors else alpha, c_void_p(b), first,
+        c_void_p(a), second, c_void_p(factors + 4) if factors else beta, c_void_p(out), result,
+        c_void_p(out), result, choice, c_void_p(workspace), c_size_t(size),
+        c_void_p(private.current_stream(problem[0])),
+    )  # fmt: skip
+
+
+def widened_gemm(product: Product, out: Tensor, accumulates: bool, factors: Tensor | None) -> None:
+    """Write or add a product of widened operands. NVFP4 needs alpha and beta, as `factors`."""
+    a, b, dtype, _, bias = product
+    matrices = []
+    for scheme, data, _, _ in (a, b):
+        by_columns = data.stride(1) != 1
+        stride = data.stride(1 if by_columns else 0)
+        matrices.append(_Matrix(data.shape[0], stride, data.dtype, scheme.scaling, by_columns))
+    index = out.get_device()
+    problem = index, *matrices, a.data.shape[1], dtype, False, bias is not None
+    workspace = out.new_empty(trace.guard(_workspace_for, problem), dtype=torch.uint8)
+    with torch.cuda.device(index):
+        trace.call_on_addresses(
+            _start_widened, problem, a.data, b.data, bias, out, workspace, accumulates, factors
         )

@@ -21,6 +21,10 @@ CELL = 128  # bytes set aside for each argument: enough for a tensor map
 MAX_ARGUMENTS = 112
 #: The layout of CUlaunchConfig (grid, block, shared memory, stream, no attributes), as one cell.
 CONFIG_FORMAT = "<7I4xQ88x"
+#: The same with attributes, and those that let a kernel start early: their address and number.
+EARLY_CONFIG_FORMAT = "<7I4xQQI76x"
+_PROGRAMMATIC_STREAM_SERIALIZATION = (c_uint64 * 9)(6, 1)  # a CUlaunchAttribute
+EARLY = ctypes.addressof(_PROGRAMMATIC_STREAM_SERIALIZATION), 1
 
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
 _MAP_ARGUMENTS = struct.Struct("<5Q5Q5I5I")  # a tensor map's sizes, strides, block and steps

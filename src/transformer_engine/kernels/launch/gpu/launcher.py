@@ -210,14 +210,16 @@ class Kernel:
         passed += [-1] * _SPARE_POINTERS  # the values end with a 0
         assert len(passed) <= driver.MAX_ARGUMENTS
         layout = "".join(f"{code}{driver.CELL - struct.calcsize(code)}x" for code in codes)
-        layout = driver.CONFIG_FORMAT + layout
+        is_early = "griddepcontrol.wait" in compiled.asm["ptx"]  # see `early`
+        layout = (driver.EARLY_CONFIG_FORMAT if is_early else driver.CONFIG_FORMAT) + layout
         tiled = [name for name, kind in self.kinds.items() if kind in _MAPPED and is_passed[name]]
         maps = {
             name: (tuple(form["block_size"]), form["swizzle"])
             for name, form in zip(tiled, facts.tensordesc_meta or (), strict=True)
         }
         threads, pick = 32 * facts.num_warps, operator.itemgetter(*passed)
-        return _Variant(function, struct.Struct(layout), pick, threads, facts.shared, maps)
+        given = (lambda values: (*driver.EARLY, *pick(values))) if is_early else pick
+        return _Variant(function, struct.Struct(layout), given, threads, facts.shared, maps)
 
     def trace(
         self, tracer: Tracer, start: Any, grid: tuple[int, ...], arguments: dict[str, Any]
@@ -264,7 +266,7 @@ class Kernel:
                 is_address = kind in ("Pointer", "Scalars")
                 values.append(program.address(value) if is_address else source(value))
         config = map(source, (*(*grid, 1, 1)[:3], it.threads, 1, 1, it.shared_memory))
-        passed = it.passed((*values, "0"))
+        passed = map(str, it.passed((*values, "0")))
         driver.write_launch(program, it.function, it.layout, [*config, "stream", *passed])
 
     def _write_interpreted(
