@@ -38,6 +38,7 @@ lazy_clone = torch._lazy_clone  # makes a storage copy-on-write
 is_copy_on_write = _C._is_cow_tensor
 swap_tensor_impl = _C._swap_tensor_impl
 storage_from_address = _C._construct_storage_from_data_pointer
+storage_use_count = _C._storage_Use_Count  # takes its `_cdata`
 
 # Operators
 is_cudnn_attention_enabled = _C._get_cudnn_sdp_enabled
@@ -60,6 +61,7 @@ check_finite_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 fused_adam_ = torch._fused_adam_
 fused_adamw_ = torch._fused_adamw_
 fused_sgd_ = torch._fused_sgd_
+BACKEND_SELECT = _C.DispatchKey.BackendSelect  # every call on plain tensors passes it
 
 # Modes, subclasses and the compiler
 pytree = _pytree
@@ -341,3 +343,14 @@ def _extended(kind: Any) -> type:
     extension = property(lambda self: self.transformer_engine_extension)
     members = dict(_sharded_local_tensor=extension, reset_sharded_param=reset_sharded_param)
     return type(kind.__name__, (kind,), members)
+
+
+def list_writers() -> Iterator[Any]:
+    """The operators that write the list of tensors that is their first argument."""
+    for name in _C._dispatch_get_all_op_names():
+        if name.startswith(("aten::_foreach_", "aten::_fused_")):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            operator = getattr(getattr(_aten, packet), overload or "default")
+            first = operator._schema.arguments[0]
+            if first.is_write and isinstance(first.type, _C.ListType):
+                yield operator

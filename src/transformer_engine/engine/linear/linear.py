@@ -71,17 +71,17 @@ def frozen_scale(
     return like.new_empty(count, dtype=torch.float32) if scale is None else scale.clone()
 
 
-def columns_of(scheme: Scheme) -> CastSpec:
-    return CastSpec(scheme, row=False, col=True)
+def columns_of(scheme: Scheme, at_once: bool = False) -> CastSpec:
+    return CastSpec(scheme, row=False, col=True, at_once=(False, at_once))
 
 
 def backward_operand(
     policy: Policy, scheme: Scheme, encode: Callable[[CastSpec], Encoded], width: int,
-    dtype: torch.dtype,
+    dtype: torch.dtype, at_once: bool = False,
 ) -> Operand:  # fmt: skip
     """The columns of a matrix that the forward pass took in `scheme`, from its original."""
     if policy.backward_override is None:
-        columns = encode(columns_of(scheme)).col
+        columns = encode(columns_of(scheme, at_once)).col
     elif policy.backward_override == "high_precision" or scheme.scaling == "none":
         columns = encode(columns_of(HIGH_PRECISION)).col
     else:
@@ -138,9 +138,9 @@ class Linear(WeightStage):
             *setup,
             dgrad,
             wgrad,
-            CastSpec(policy.input, col=wgrad and not input_again),
-            CastSpec(policy.weight, col=dgrad and not weight_again),
-            CastSpec(policy.gradient, row=dgrad, col=wgrad, sums=bgrad),
+            CastSpec(policy.input, col=wgrad and not input_again, at_once=(True, False)),
+            CastSpec(policy.weight, col=dgrad and not weight_again, at_once=(True, False)),
+            CastSpec(policy.gradient, dgrad, wgrad, bgrad, (True, not self.delay_wgrad)),
             input_again,
             weight_again,
         )
@@ -171,7 +171,7 @@ class Linear(WeightStage):
         """The forward GEMM's left operand, and what to save for the weight's gradient."""
         scale_ref = module.scale_ref("input", self.gemm)
         if self.recast and setup.wgrad and (source := lazy.source_of(x)):
-            row = lazy.encode(x, CastSpec(setup.input.scheme), scale_ref).row
+            row = lazy.encode(x, setup.input._replace(col=False), scale_ref).row
             assert row is not None
             if setup.policy.calibrating and scale_ref.amax is not None:
                 cast.raise_amax(row.data, scale_ref.amax)
@@ -199,13 +199,17 @@ class Linear(WeightStage):
         is_quantized = isinstance(parts[0], Unwrapped)
         if is_quantized and not setup.compiled:
             spec, again = CastSpec(spec.scheme), True
-        if module.is_first_microbatch is None or again or is_quantized:
+        if module.kept_weights and (kept := dict(module.kept_weights).get(self.gemm)):
+            if kept.seen is not None:
+                cast.follow_scale(weights.joined(parts), kept, scale_ref)
+            encoded = Encoded(kept.row, None)
+        elif module.is_first_microbatch is None or again or is_quantized:
             encoded = weights.encode(parts, spec, scale_ref, dtype)
         elif encoded := weights.cached(module, self.gemm, spec, parts):  # type: ignore[assignment]
             if module.skip is not None:
-                cast.refresh(encoded, weights.joined(parts), spec, scale_ref, module.skip)
+                cast.refresh(encoded, weights.joined(parts), spec.to_keep(), scale_ref, module.skip)
         else:
-            encoded = cast.cast(weights.joined(parts), spec, scale_ref)
+            encoded = cast.cast(weights.joined(parts), spec.to_keep(), scale_ref)
             new_weights = ((self.gemm, encoded),)  # type: ignore[assignment]
         row, saved = encoded.row, None
         assert row is not None
@@ -251,7 +255,7 @@ class Linear(WeightStage):
             return weights.encode(weight.originals, spec, ScaleRef(weight.scale), dtype)
 
         columns = weight.columns or backward_operand(
-            setup.policy, setup.weight.scheme, encode, self.in_features, dtype
+            setup.policy, setup.weight.scheme, encode, self.in_features, dtype, at_once=True
         )
         product = Product(dy, columns, dtype, setup.policy.split_dgrad)
         return lazy.LazyGemm(lazy.with_width(shape, self.in_features), dtype, product)

@@ -22,7 +22,7 @@ from ..quantization.module_inputs import ModuleInputs
 from ..quantization.unwrapped import Unwrapped
 from ..stages import lazy
 from ..stages.lazy import Value
-from ..stages.stage import Backward
+from ..stages.stage import Backward, Setup
 from .linear import Linear, LinearSetup, Saved, SavedOperand, frozen_scale
 
 
@@ -33,6 +33,12 @@ class ParallelLinear(Linear):
     mode: str = "column"  # or "row"
     size: int = 1
     sequence: bool = False  # activations outside the layer are split along their first dimension
+
+    def prepare(self, setup: Setup) -> LinearSetup:
+        own = super().prepare(setup)
+        if not self.sequence:
+            return own
+        return own._replace(input=own.input.to_keep(), gradient=own.gradient.to_keep())  # to send
 
     def _whole(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of all ranks' shares of a sequence."""

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...kernels.cast.formats import NO_SCALE, Encoded, ScaleRef
+from ...kernels.cast.formats import NO_SCALE, Encoded, Lasting, ScaleRef
 from ...kernels.launch.tables import Groups
 from .quantizers import Quantizers
 from .scaling import BACKWARD_SLOTS, FORWARD_SLOTS
@@ -41,6 +41,7 @@ class ModuleInputs(NamedTuple):
     is_first_microbatch: bool | None = None
     cached_weights: tuple[tuple[int, Encoded], ...] = ()  # by GEMM, from an earlier microbatch
     skip: Tensor | None = None  # for CUDA graphs: nonzero leaves cached weights as they are
+    kept_weights: tuple[tuple[int, Lasting], ...] = ()  # by GEMM, in a call without gradients
     # In the backward pass, for each of the stage's weights that needs one:
     main_grads: tuple[MainGrad | None, ...] = ()
 

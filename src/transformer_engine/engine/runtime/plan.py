@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...kernels.cast.formats import Scheme
 from ...kernels.launch import flops
 from ...kernels.launch.trace.cache import TraceCache
 from ...kernels.launch.trace.saved import Layout
+from ..linear.kept import WeightCast
+from ..linear.linear import Linear
 from ..quantization.module_inputs import ModuleInputs
 from ..quantization.policy import POLICIES
 from ..quantization.unwrapped import Unwrapped
@@ -84,6 +87,7 @@ class Plan:
         self.flowing = {value for value, need in zip(graph.arguments, needs) if need}
         self.setups: list[Any] = []
         self.writers: list[WeightWriter] = []
+        self.casts: list[WeightCast] = []
         for at, (stage, inputs, outputs, module) in enumerate(graph.steps):
             wanted = tuple(value in self.flowing for value in inputs)
             self.setups.append(stage.prepare(Setup(POLICIES[policy], wanted, compiled)))
@@ -92,6 +96,8 @@ class Plan:
                     self.flowing.add(value)
             if isinstance(stage, WeightStage) and (stage.fuse_wgrad or stage.delay_wgrad):
                 self._add_writer(at, stage, module or 0, inputs[1 : 1 + len(stage.weight_names)])
+            if isinstance(stage, Linear):
+                self._add_cast(stage, self.setups[at].weight.scheme, module or 0, inputs[1])
         self.operator_results: dict[str, Any] = {}  # under torch.compile, by pass
         #: By whether saved tensors may share an allocation. A saved-tensor hook must see each one.
         self.traces = [TraceCache(self.forward, pools, wait=1) for pools in (False, True)]
@@ -99,6 +105,12 @@ class Plan:
     def reaches(self, module: int) -> bool:
         """Whether the backward pass goes through all stages of the module at this place."""
         return all(s.outputs[0] in self.flowing for s in self.graph.steps if s.module == module)
+
+    def _add_cast(self, stage: Linear, scheme: Scheme, module: int, first: int) -> None:
+        if scheme.scaling not in ("none", "custom") and not scheme.stochastic:
+            start = self.graph.arguments.index(first)
+            parts = slice(start, start + len(stage.shapes))
+            self.casts.append(WeightCast(module, stage.gemm, parts, scheme))
 
     def _add_writer(self, at: int, stage: WeightStage, module: int, weights: Iterable[int]) -> None:
         arguments = self.graph.arguments

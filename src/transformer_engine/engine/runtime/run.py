@@ -17,6 +17,7 @@ from ...kernels.launch.trace.cache import Outcome, TraceCache
 from ...kernels.launch.trace.program import PLAIN_TENSORS
 from ...kernels.launch.trace.saved import Layout
 from ...kernels.launch.trace.symbols import Numbers
+from ..linear import kept
 from ..linear.main_grad import add_to_grad, main_grad_of, mark_as_fused
 from ..quantization.module_inputs import ModuleInputs
 from ..quantization.module_state import ModuleCall
@@ -69,6 +70,7 @@ class Run:
     plan: Plan
     layout: Layout
     numbers = Numbers()
+    infers = False  # it is no part of training, so the casts of its weights are kept
     weights: Sequence[Sequence[Any]] = ()  # each writer's parameters; None for a frozen one
 
     def __init__(
@@ -85,6 +87,10 @@ class Run:
         self.plan = plan = self.graph.plan(self.policy, needs, self.compiled)
         if plan.writers:
             self.weights = [[i and tensors[i] for i in each.positions] for each in plan.writers]
+        if self.infers and plan.casts:
+            kept.use(plan.casts, self.calls, tensors := list(tensors))
+        elif kept.alive:
+            kept.drop(plan.casts, tensors)
         is_plain = _READABLE.issuperset(map(type, tensors))
         arguments = list(tensors if is_plain else map(readable, tensors))
         modules = []
@@ -190,4 +196,5 @@ def run_without_gradients(run: Run, tensors: Sequence[Any]) -> Sequence[Tensor]:
     # Weights that a checkpoint's first pass caches must also serve the repeat's backward pass.
     first = run.calls[0] if run.calls else None
     caches = first is not None and first.repeats and first.is_first_microbatch is not None
+    run.infers = first is not None and not run.compiled and kept.is_inference(tensors[0].device)
     return run.forward((caches,) + (False,) * (len(tensors) - 1), tensors)[0]

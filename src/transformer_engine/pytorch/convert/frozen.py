@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _torch_private as private
-from ...engine.linear import weights
+from ...engine.linear import weights, writes
 from ...engine.quantization.autocast_state import current
 from ...engine.quantization.bound_recipe import BoundRecipe
 from ...engine.quantization.policy import CUSTOM, POLICIES
@@ -17,8 +17,7 @@ from ...kernels.cast.formats import CastSpec, Scheme
 from ..tensor import model_init
 from ..tensor.coded import CodedTensor
 
-#: An attribute of a storage, so that the casts of its weights last exactly as long as it does.
-_CASTS = "transformer_engine_casts"
+_SUBJECT = "frozen"
 
 
 def _quantized(matrix: Tensor, scheme: Scheme) -> Tensor:
@@ -29,11 +28,7 @@ def _quantized(matrix: Tensor, scheme: Scheme) -> Tensor:
 def cast_once(
     parts: Sequence[Tensor], is_transposed: bool, bound: BoundRecipe | None
 ) -> Tensor | None:
-    """The frozen `parts` as one matrix in this call's format. None if it cannot be kept.
-
-    PEFT merges through `.data`, which no version counter sees. So their storage is made
-    copy-on-write, with no other owner: any write then ends that state, and copies nothing.
-    """
+    """The frozen `parts` as one matrix in this call's format. None if it cannot be kept."""
     policy = bound.policy if bound and current.region.recipe is None else current.policy
     scheme, first = POLICIES[policy].weight, parts[0]
     if scheme.scaling == "none" or scheme is CUSTOM or private.dispatch_mode_count():
@@ -48,28 +43,24 @@ def cast_once(
             return None
         if part.untyped_storage() is not storage:
             return None
-    casts = vars(storage).setdefault(_CASTS, {})
-    if not private.is_copy_on_write(first):
-        casts.clear()
+    casts = writes.notes_on(first, _SUBJECT)
     place = tuple((part.storage_offset(), part.shape, part.stride(), part.dtype) for part in parts)
     version = scheme, is_transposed, [part._version for part in parts]
     if place not in casts or casts[place][0] != version:
-        try:
-            private.lazy_clone(first)
-        except RuntimeError:  # its memory is not PyTorch's own, as in a mapped file
+        if not writes.watch(first):
             return None
         casts.pop(place, None)
         with torch.no_grad(), torch.inference_mode(False), private.DisableAutocast():
             whole = weights.joined([part.data for part in parts])
             casts[place] = version, _quantized(whole.t() if is_transposed else whole, scheme)
-        private.lazy_clone(first)  # taking its address for the cast counted as a write
+        writes.watch(first)  # taking its address for the cast counted as a write
     return casts[place][1]
 
 
 def forget(weight: Tensor) -> None:
     """Free any cast that `cast_once` keeps of this weight."""
     if type(weight) is nn.Parameter:
-        vars(weight.untyped_storage()).pop(_CASTS, None)
+        writes.forget(weight, _SUBJECT)
 
 
 def store_quantized(layers: Sequence[Any], scheme: Scheme) -> None:
