@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ... import _torch_private as private
 from ...engine.distributed import collectives
+from ...engine.linear import writes
 from ...engine.moe.experts import suits_grouped_kernels
 from ...engine.quantization.autocast_state import AutocastState, current
 from ...engine.quantization.gathered import GatheredBase, mark
@@ -139,6 +140,8 @@ class MasterShard(Shard):
 
     def keep(self, codes: Tensor) -> None:
         self.codes, self._seen = codes, self._marks()
+        if self._local.is_cuda:  # there, fused optimizers do not end copy-on-write by themselves
+            writes.watch_lists()
         try:
             private.lazy_clone(self._local)
         except RuntimeError:  # its memory is not PyTorch's own, as in a mapped file
