@@ -1,6 +1,7 @@
 """One call of a fused block: its family's row, as stages in a chain."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ...engine.stages.pointwise import Dropout
 from ...kernels.attention.terms import UNBOUNDED, Rule
 from . import masks
 from .families import ACTIVATION_MODULES, Family, Sublayer
+from .generation import Record
 from .masks import Mask
 from .norms import add_norm
 from .projections import project
@@ -45,8 +47,10 @@ class BlockCall:
     """`parts` has the block's modules by their paths, with a `Projection` for each linear layer."""
 
     def __init__(
-        self, block: Any, parts: dict[str, Any], arguments: dict[str, Any], mask: Mask | None
-    ) -> None:
+        self, block: Any, parts: dict[str, Any], arguments: dict[str, Any], mask: Mask | None,
+        record: Record | None,
+    ) -> None:  # fmt: skip
+        self.record = record
         self.block, self.parts, self.arguments, self.mask = block, parts, arguments, mask
         self.family: Family = block._family
         self.core, self.cache = parts[self.family.core], masks.cache_in(arguments)
@@ -65,18 +69,34 @@ class BlockCall:
         is_packed = reason is None and mask is not None and mask.offsets is not None
         x = chain.input(self.x.flatten(0, 1) if is_packed else self.x)
 
-        qkv, heads = self._heads(self._open(family.attention, x), copies=reason is not None)
+        qkv, heads = self._add(self._before_attention, x, reason is not None)
         y = self._attend(qkv, heads) if reason is None else self._attend_as_it_would(qkv, reason)
-        x = self._close(family.attention, y, x)
+        results = self._finish(is_packed, *self._add(self._after_attention, y, x))
+        if not family.called:
+            return results[0]
+        mixed = getattr(self.block, family.called)(results[1])
+        return results[0] + (mixed[0] if isinstance(mixed, tuple) else mixed)
 
+    def _add(self, piece: Callable[..., Any], *arguments: Any) -> Any:
+        """Add a piece's stages, which in a generation are those of the last token."""
+        if self.record is None:
+            return piece(*arguments)
+        table = self.arguments["position_embeddings"] if self.family.rope else ()
+        return self.record.add(piece, arguments, self.chain, table)
+
+    def _before_attention(self, x: int, copies: bool) -> tuple[Any, ...]:
+        return self._heads(self._open(self.family.attention, x), copies)
+
+    def _after_attention(self, y: int, x: int) -> tuple[int, ...]:
+        """The output; or if the MLP is to be called, the residual and the MLP's input."""
+        family = self.family
+        x = self._close(family.attention, y, x)
         if family.called:
-            out, normed = self._finish(is_packed, x, self._norm(family.mlp.norm, x))
-            mixed = getattr(self.block, family.called)(normed)
-            return out + (mixed[0] if isinstance(mixed, tuple) else mixed)
+            return x, self._norm(family.mlp.norm, x)
         function = ACTIVATION_MODULES[type(self.parts[family.activation]).__name__]
         options = (function._replace(gated=family.gated),)
-        x = self._close(family.mlp, chain.add(Activation, options, (self._open(family.mlp, x),)), x)
-        return self._finish(is_packed, x)[0]
+        y = self.chain.add(Activation, options, (self._open(family.mlp, x),))
+        return (self._close(family.mlp, y, x),)
 
     def _finish(self, is_packed: bool, *values: int) -> list[Tensor]:
         """Run the chain and fill any cache. Gives these values, in the input's shape."""

@@ -16,7 +16,7 @@ from ..module import split_state
 from ..module.chained import DTYPES, ChainModule, autocast_dtype, why_call
 from ..module.dtensor import is_dtensor
 from ..tensor.coded import CodedTensor
-from . import frozen, masks
+from . import frozen, generation, masks
 from .block_call import BlockCall, own_mask
 from .families import FAMILIES, Family
 from .linears import Converted
@@ -60,14 +60,23 @@ class FusedBlock(ChainModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         mask = kwargs.pop(masks.KEYWORD, None)
         arguments = {**dict(zip(self._names, args)), **kwargs}
-        if mask is not None and masks.cache_in(arguments) is not None:
+        x: Any = arguments.get("hidden_states")
+        cache = masks.cache_in(arguments)
+        if mask is not None and cache is not None:
             mask = Mask(mask.padding)  # with a cache, transformers sees no documents
-        parts = self._parts(mask is not None)
-        reason = parts if isinstance(parts, str) else self._obstacle(parts, arguments)
-        if not torch.compiler.is_dynamo_compiling():
+        is_eager, reason = not torch.compiler.is_dynamo_compiling(), self._obstacle(arguments)
+        decodes = is_eager and reason is None and mask is None and cache is not None
+        setting = (x.dtype, autocast_dtype(x)) if decodes and not torch.is_grad_enabled() else None
+        record = generation.recall(self, cache, setting) if setting else None
+        parts = self._parts(mask is not None) if record is None else record.parts
+        if record is None:
+            reason = parts if isinstance(parts, str) else reason or _misfit(parts, x)
+        if is_eager:
             self.__dict__["_unfused_because"] = reason
         if reason is None and not isinstance(parts, str):
-            return BlockCall(self, parts, arguments, mask).run()
+            if setting and record is None:
+                record = generation.start(self, cache, setting, parts)
+            return BlockCall(self, parts, arguments, mask, record).run()
         if mask is not None:
             core = operator.attrgetter(self._family.core)(self)
             dense = own_mask(self._family, core, mask, arguments["hidden_states"])
@@ -103,7 +112,7 @@ class FusedBlock(ChainModule):
                     return f"only one of {path} and {paths[0]} has a bias"
         return parts
 
-    def _obstacle(self, parts: dict[str, Any], arguments: dict[str, Any]) -> str | None:
+    def _obstacle(self, arguments: dict[str, Any]) -> str | None:
         """Why a chain cannot take this call's tensors, if it cannot."""
         x, cache = arguments.get("hidden_states"), masks.cache_in(arguments)
         if type(x) is not Tensor or x.dim() != 3 or x.dtype not in DTYPES or not x.numel():
@@ -114,15 +123,6 @@ class FusedBlock(ChainModule):
             return f"its cache is a {type(cache).__name__}"
         if self._family.rope and not _suits(arguments.get("position_embeddings"), x):
             return "its position_embeddings are learned, or not one row for each token"
-        mixes = autocast_dtype(x) is not None
-        for path, part in parts.items():
-            is_linear = isinstance(part, Projection)
-            if (weight := part.weight if is_linear else part._parameters.get("weight")) is None:
-                continue
-            if is_dtensor(weight):
-                return f"{path} is sharded"
-            if weight.dtype != x.dtype and not (mixes and weight.dtype in DTYPES):
-                return f"{path} is in {weight.dtype}, and the block's input in {x.dtype}"
         return None
 
     # The layers of a joint GEMM share their scales, and their weights share a buffer.
@@ -191,6 +191,20 @@ class FusedBlock(ChainModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._join()
+
+
+def _misfit(parts: dict[str, Any], x: Tensor) -> str | None:
+    """Why a chain cannot take these weights with this input, if it cannot."""
+    mixes = autocast_dtype(x) is not None
+    for path, part in parts.items():
+        is_linear = isinstance(part, Projection)
+        if (weight := part.weight if is_linear else part._parameters.get("weight")) is None:
+            continue
+        if is_dtensor(weight):
+            return f"{path} is sharded"
+        if weight.dtype != x.dtype and not (mixes and weight.dtype in DTYPES):
+            return f"{path} is in {weight.dtype}, and the block's input in {x.dtype}"
+    return None
 
 
 def _only_records(hook: Any) -> bool:

@@ -1,0 +1,89 @@
+"""The stages that a block added for one token of a generation, to add again for the next.
+
+Decoding waits on the host, and reading a block's modules into stages takes a third of its time.
+Confirming that no attribute of theirs has changed is several times faster.
+"""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from ...engine.runtime.chain import Chain
+from ..module.chained import hooks_around
+from .projections import Projection
+
+T = TypeVar("T")
+_REQUIRES_GRAD, _INSPECTOR = map(operator.attrgetter, ("requires_grad", "inspector"))
+#: By key-value cache, so that they end with the generation; and then by the block's id.
+_records: weakref.WeakKeyDictionary[Any, dict[int, "Record"]] = weakref.WeakKeyDictionary()
+
+
+class Record:
+    """A block's `parts`, all that they held, and what each piece of a call added to its chain."""
+
+    def __init__(self, parts: dict[str, Any], core: Any, setting: tuple[Any, ...]) -> None:
+        self.parts, self.setting = parts, setting
+        self.modules = [p.layer if isinstance(p, Projection) else p for p in parts.values()]
+        self.hooks = hooks_around([module for module in self.modules if module is not parts[""]])
+        self.states = [p.layer._module_state for p in parts.values() if isinstance(p, Projection)]
+        self.parameters = [p for m in self.modules for p in m.parameters(recurse=False)]
+        held = (each for m in self.modules for each in (vars(m), m._parameters, m._modules))
+        self.views = [each.values() for each in (vars(core.config), *held) if each]
+        self.seen = self._look()
+        self.pieces: dict[str, Any] = {}
+
+    def _look(self) -> list[Any]:
+        return [
+            *itertools.chain.from_iterable(self.views), *map(type, self.modules),
+            *map(_REQUIRES_GRAD, self.parameters), *map(_INSPECTOR, self.states),
+        ]  # fmt: skip
+
+    def holds(self, setting: tuple[Any, ...]) -> bool:
+        if setting != self.setting or any(self.hooks):
+            return False
+        now = self._look()
+        return len(now) == len(self.seen) and all(map(operator.is_, now, self.seen))
+
+    def add(
+        self,
+        build: Callable[..., T],
+        arguments: Sequence[Any],
+        chain: Chain,
+        table: Sequence[Tensor],
+    ) -> T:
+        """Call `build`, which adds stages to a chain that has none. `table` is the token's RoPE."""
+        if (piece := self.pieces.get(name := build.__name__)) is None:
+            result = build(*arguments)
+            places = {id(tensor): place for place, tensor in enumerate(table)}
+            tensors = [places.get(id(tensor), tensor) for tensor in chain.tensors]
+            # Any other tensor, such as a frozen weight's cast, is made for one call.
+            if {int, nn.Parameter}.issuperset(map(type, tensors)):
+                lists: list[Any] = [chain.links[:], chain.modules[:], chain.kept[:]]
+                self.pieces[name] = result, len(chain.values), tensors, *lists
+            return result
+        result, values, tensors, *lists = piece
+        chain.values += [None] * (values - len(chain.values))
+        chain.tensors = [table[each] if type(each) is int else each for each in tensors]
+        chain.links, chain.modules, chain.kept = map(list, lists)
+        return result
+
+
+def recall(block: Any, cache: Any, setting: tuple[Any, ...]) -> Record | None:
+    """The block's record in this generation, if it and the call's `setting` are as they were."""
+    record = _records.get(cache, {}).get(id(block))
+    return record if record is not None and record.holds(setting) else None
+
+
+def start(block: Any, cache: Any, setting: tuple[Any, ...], parts: dict[str, Any]) -> Record | None:
+    """A new record. None under PEFT, whose wrappers keep their settings in lists."""
+    for path, parent, name, _ in block._layout:
+        part = parts[path]
+        if isinstance(part, Projection) and part.layer is not parts[parent]._modules[name]:
+            return None
+    record = Record(parts, parts[block._family.core], setting)
+    _records.setdefault(cache, {})[id(block)] = record
+    return record
