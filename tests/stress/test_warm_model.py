@@ -34,7 +34,6 @@ from support import DEVICE, relative_error
 from support.modules import ERROR, emulation_is_expected, under
 from support.reference import listed, randomized
 from support.steps import state_of
-from transformer_engine.engine.quantization.module_state import ModuleState
 from transformer_engine.engine.runtime import chain, plan
 from transformer_engine.kernels.attention import choice
 from transformer_engine.kernels.launch.trace.cache import Trace
@@ -149,7 +148,7 @@ def machine(kinds, recipes, lengths, counts, deadline=float("inf")):
                 new.requires_grad = old.requires_grad
             for name, state in _states(self.warm).items():
                 module = fresh.get_submodule(name)
-                module._module_state = ModuleState.restored(module, state.saved())
+                module._module_state = type(state).restored(module, state.saved())
                 module._module_state.cache.update(self.caches.get(name, {}))
             for name, register in self.hooks:
                 getattr(fresh.get_submodule(name), register)(HOOKS[register])
