@@ -57,6 +57,7 @@ def test_a_long_run_with_changing_lengths_stays_flat(steps, period):
             optimizer.zero_grad()
         assert loss.isfinite()
 
+    gc.collect()  # or other tests' modules go later, and the scale updater plans anew
     warm = steps * 3 // 5  # by then the bounded caches are full
     train(range(warm))
     with mock.patch.object(triton, "compile", side_effect=AssertionError("a late compile")):
