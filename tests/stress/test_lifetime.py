@@ -22,11 +22,14 @@ from support.modules import ERROR, build, data, flat, step, under
 from support.steps import assert_same, batch, state_of
 from transformer_engine.engine.quantization import amax_reduction
 from transformer_engine.engine.quantization.autocast_state import current
+from transformer_engine.kernels.launch.gpu import driver
+from transformer_engine.kernels.optim import gpu as optimizer_kernels
 
 
 def usage():
     """Python's objects, the GPU's bytes and the process's resident bytes."""
-    gc.collect()
+    for _ in range(3):  # each pass stops counting one more level of nested tuples
+        gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or freed memory would count, by the heap's luck
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     on_gpu = torch.cuda.memory_allocated() if DEVICE == "cuda" else 0
@@ -57,13 +60,20 @@ def test_a_long_run_with_changing_lengths_stays_flat(steps, period):
             optimizer.zero_grad()
         assert loss.isfinite()
 
+    def settled_usage():
+        """Without the caches of addresses, which fill at the allocator's pace, up to a bound."""
+        for cache in (optimizer_kernels.adam._table, driver.tensor_map):
+            assert cache.cache_info().maxsize
+            cache.cache_clear()
+        return usage()
+
     gc.collect()  # or other tests' modules go later, and the scale updater plans anew
     warm = steps * 3 // 5  # by then the bounded caches are full
     train(range(warm))
     with mock.patch.object(triton, "compile", side_effect=AssertionError("a late compile")):
-        before = usage()
+        before = settled_usage()
         train(range(warm, steps))
-        objects, on_gpu, resident = (usage() - before).tolist()
+        objects, on_gpu, resident = (settled_usage() - before).tolist()
     print(f"growth: {objects} objects, {on_gpu} GPU bytes, {resident} resident bytes")
     assert objects < (steps - warm) / 2  # one a step would show
     assert on_gpu < (steps - warm) * 512 / 2  # and so would the allocator's smallest block

@@ -9,7 +9,7 @@ import torch
 from support.modules import build, data, emulation_is_expected, every_module, under
 from support.steps import RECIPES
 from transformer_engine.kernels.cast import cast, grouped
-from transformer_engine.kernels.cast.formats import CastSpec
+from transformer_engine.kernels.cast.formats import FEW_ROWS, CastSpec
 
 
 def _columns_asked_for(module, recipe):
@@ -18,7 +18,7 @@ def _columns_asked_for(module, recipe):
             stack.enter_context(mock.patch.object(owner, name, wraps=getattr(owner, name)))
             for owner, name in ((cast, "cast"), (grouped, "cast"), (grouped, "cast_members"))
         ]
-        module(data()[0].requires_grad_())
+        module(data(shape=(FEW_ROWS, 2, 32))[0].requires_grad_())  # fewer have casts of their own
     arguments = (each for spy in spies for call in spy.call_args_list for each in call.args)
     return {spec.col for spec in arguments if isinstance(spec, CastSpec)}
 
