@@ -415,3 +415,12 @@ def test_bad_input(make, options, error, message, tmp_path):
     with pytest.raises(error, match=message):
         save(make(), tmp_path / "out", **options)
     assert not contents(tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ERRORS)
+def test_a_model_on_a_gpu_is_read_as_from_the_cpu(scheme, tmp_path):
+    model = tiny(dtype=torch.bfloat16)
+    save(model, tmp_path / "cpu", scheme=scheme)
+    save(model.cuda(), tmp_path / "gpu", scheme=scheme)
+    torch.testing.assert_close(decoded(tmp_path / "gpu"), decoded(tmp_path / "cpu"))
