@@ -284,6 +284,11 @@ def _sharded_parameters(example):
         assert actual == pytest.approx(losses(plain, "bf16", **NVFP4), rel=2e-3), actual
 
 
+@pytest.mark.gpu
+def test_sharded_parameters_on_one_rank_over_nccl(example):
+    _sharded_parameters(example)
+
+
 def _overlapped_collectives(example):
     """The option behind --tp-comm-overlap. Two ranks sum in the same order with a ring."""
     for recipe, experts, linears in [("delayed", None, 4), ("bf16", 4, 2)]:
