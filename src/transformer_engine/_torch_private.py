@@ -205,7 +205,20 @@ class PendingContext:
         self.callbacks: list[Callable[[Any], Any]] = []
 
 
-_APPLY = inspect.unwrap(torch.autograd.Function.apply).__code__
+def _code_of_apply() -> Any:
+    """That of `Function.apply`. From PyTorch 2.14 on it is C++, so it gets a Python frame here."""
+    function: Any = torch.autograd.Function
+    if inspect.isbuiltin(function.apply):
+        native = vars(function)["apply"]
+
+        def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return native(cls, *args, **kwargs)
+
+        function.apply = classmethod(apply)
+    return inspect.unwrap(function.apply).__code__
+
+
+_APPLY = _code_of_apply()
 _PENDING = "transformer_engine_pending"  # among the locals of a call of `apply`
 
 
