@@ -20,10 +20,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...cast.gpu import scales
 from ...launch.gpu.launcher import Count, Pointer, Real, Scalars, Stride, Tiles, kernel
+from ...launch.gpu.warps import load_tile, new_barriers, next_stage, start_product
 from ..fp8_codes import Codes
 from ..terms import Extras, Rule
 from . import fp8_casts, fp8_tiles, tiles
-from .fp8_tiles import advance, as_operand, load_tile, masked, start_product, sums_layout
+from .fp8_tiles import as_operand, masked, sums_layout
 from .tiles import LOG2_E, NO_LOGIT, POISON
 
 _STAGES = tl.constexpr(4)
@@ -49,7 +50,7 @@ def _producer(sources: tl.tuple, ring: tl.tuple, corners: tl.tuple, steps: tl.te
         mbarrier.expect(done, 2 * 128 * WIDTH)
         load_tile(k, [k_row + 128 * step, 0], done, k_tiles.index(stage))
         load_tile(v, [(v_tile + step) * WIDTH, 0], done, v_tiles.index(stage))
-        stage, phase = advance(stage, phase, _STAGES)
+        stage, phase = next_stage(stage, phase, _STAGES)
 
 
 @gluon.jit
@@ -100,7 +101,7 @@ def _consumer(
         part, total = hopper.warpgroup_mma_wait(0, deps=(part, total))
         mbarrier.arrive(consumed.index(stage))
         result, totals = _added(result, change, part), _added(totals, change, total)
-        stage, phase = advance(stage, phase, _STAGES)
+        stage, phase = next_stage(stage, phase, _STAGES)
 
     total = gl.convert_layout(gl.max(totals, 1), ROWS, assert_trivial=True)
     is_blind = total == 0
@@ -163,8 +164,8 @@ def _hopper_fp8_forward(
 
     ring = (
         fp8_tiles.room_for(q, _GROUPS), fp8_tiles.room_for(k, _STAGES),
-        fp8_tiles.room_for(v, _STAGES), fp8_tiles.barriers(1, 1), fp8_tiles.barriers(_STAGES, 1),
-        fp8_tiles.barriers(_STAGES, _GROUPS),
+        fp8_tiles.room_for(v, _STAGES), new_barriers(1, 1), new_barriers(_STAGES, 1),
+        new_barriers(_STAGES, _GROUPS),
     )  # fmt: skip
     # As bits: up to 12.9, ptxas garbles a word that holds one pair of FP8 conversions twice.
     ones = gl.full([8, 128], _ONE, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))

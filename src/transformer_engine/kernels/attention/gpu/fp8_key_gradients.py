@@ -18,12 +18,20 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ...cast.gpu import scales
 from ...launch.gpu.launcher import Count, Pointer, Real, Scalars, Stride, Tiles, kernel
+from ...launch.gpu.warps import (
+    VECTOR,
+    load_elements,
+    load_tile,
+    new_barriers,
+    next_stage,
+    start_product,
+)
 from ..fp8_codes import Codes
 from ..terms import Rule
 from . import fp8_casts, fp8_tiles, tiles
 from .fp8_casts import Gradient
 from .fp8_query_gradient import units
-from .fp8_tiles import advance, as_operand, load_tile, masked, start_product, sums_layout
+from .fp8_tiles import as_operand, masked, sums_layout
 
 _STAGES = tl.constexpr(3)
 #: The steps between two moves. Terms of one sign lose under 3% in so many, and 7% in 64.
@@ -31,9 +39,6 @@ _RUN = tl.constexpr(16)
 _TWO_TO_BF16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $2, $1;")  # four times the rate of `to`
 _LEADING = tl.constexpr(gl.NVMMASharedLayout(128, 16))
 _XOR = tl.constexpr("xor.b32 $0, $1, $2;")
-_ROW = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-# Triton 3.9 has only the first name, and 3.6 only the second.
-_load_elements = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -56,15 +61,15 @@ def _producer(
         row, tile = q_row + head * queries + at, q_tile + head * query_slots + at // 64
         mbarrier.wait(consumed.index(stage), phase)
         done = loaded.index(stage)
-        _load_elements(statistics.index(2 * stage), shifts + row + i, i < q_count - at)
-        _load_elements(statistics.index(2 * stage + 1), means + row + i, i < q_count - at)
+        load_elements(statistics.index(2 * stage), shifts + row + i, i < q_count - at)
+        load_elements(statistics.index(2 * stage + 1), means + row + i, i < q_count - at)
         async_copy.mbarrier_arrive(done)
         mbarrier.expect(done, 4 * 64 * WIDTH)
         load_tile(q, [row, 0], done, row_tiles.index(2 * stage))
         load_tile(grad, [tile * 64, 0], done, row_tiles.index(2 * stage + 1))
         load_tile(q_columns, [tile * WIDTH, 0], done, column_tiles.index(2 * stage))
         load_tile(grad_columns, [tile * WIDTH, 0], done, column_tiles.index(2 * stage + 1))
-        stage, phase = advance(stage, phase, _STAGES)
+        stage, phase = next_stage(stage, phase, _STAGES)
         at, head = _next_queries(at, head, group)
 
 
@@ -141,7 +146,7 @@ def _consumer(
             keys_sum = hopper.warpgroup_mma(operand, q_columns, d_key, is_async=True)
             d_value, d_key = hopper.warpgroup_mma_wait(0, deps=(values_sum, keys_sum))
             mbarrier.arrive(consumed.index(stage))
-            stage, phase = advance(stage, phase, _STAGES)
+            stage, phase = next_stage(stage, phase, _STAGES)
             at, head = _next_queries(at, head, group)
         if done + _RUN < steps:
             d_key, d_value = _carry(d_key, key_bits), _carry(d_value, value_bits)
@@ -200,8 +205,8 @@ def _hopper_fp8_key_gradients(
     ring = (
         fp8_tiles.room_for(k, 4), fp8_tiles.room_for(q, 2 * _STAGES),
         fp8_tiles.room_for(q_columns, 2 * _STAGES),
-        gl.allocate_shared_memory(gl.float32, [2 * _STAGES, 64], _ROW),
-        fp8_tiles.barriers(1, 1), fp8_tiles.barriers(_STAGES, 1), fp8_tiles.barriers(_STAGES, 2),
+        gl.allocate_shared_memory(gl.float32, [2 * _STAGES, 64], VECTOR),
+        new_barriers(1, 1), new_barriers(_STAGES, 1), new_barriers(_STAGES, 2),
     )  # fmt: skip
     leading = gl.allocate_shared_memory(gl.bfloat16, [4, 64, k.block_type.shape[1]], _LEADING)
     hopper.fence_async_shared()

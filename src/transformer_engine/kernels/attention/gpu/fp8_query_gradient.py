@@ -14,11 +14,12 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...launch.gpu.launcher import Count, Pointer, Real, Scalars, Stride, Tiles, kernel
+from ...launch.gpu.warps import load_tile, new_barriers, next_stage, start_product
 from ..fp8_codes import Codes
 from ..terms import Rule
 from . import fp8_casts, fp8_tiles, tiles
 from .fp8_casts import Gradient
-from .fp8_tiles import advance, as_operand, load_tile, masked, start_product, sums_layout
+from .fp8_tiles import as_operand, masked, sums_layout
 from .tiles import LOG2_E
 
 _STAGES = tl.constexpr(3)
@@ -64,7 +65,7 @@ def _producer(sources: tl.tuple, ring: tl.tuple, corners: tl.tuple, steps: tl.te
         load_tile(k, [k_row + 128 * step, 0], done, k_tiles.index(stage))
         load_tile(v, [k_row + 128 * step, 0], done, v_tiles.index(stage))
         load_tile(k_columns, [(k_tile + step) * WIDTH, 0], done, column_tiles.index(stage))
-        stage, phase = advance(stage, phase, _STAGES)
+        stage, phase = next_stage(stage, phase, _STAGES)
 
 
 @gluon.jit
@@ -109,7 +110,7 @@ def _consumer(
         part = hopper.warpgroup_mma_wait(0, deps=(part,))
         mbarrier.arrive(consumed.index(stage))
         result += part  # in float32, as the tensor cores would lose a long sum's small terms
-        stage, phase = advance(stage, phase, _STAGES)
+        stage, phase = next_stage(stage, phase, _STAGES)
 
     row_scale = gl.convert_layout(row_scale, gl.SliceLayout(1, sums_layout(WIDTH)), True)
     result = result * (result_scale * ds_unit * 2.0**-11) * row_scale[:, None]
@@ -157,7 +158,7 @@ def _hopper_fp8_query_gradient(
     ring = (
         fp8_tiles.room_for(q, 2), fp8_tiles.room_for(grad, 2), fp8_tiles.room_for(k, _STAGES),
         fp8_tiles.room_for(v, _STAGES), fp8_tiles.room_for(k_columns, _STAGES),
-        fp8_tiles.barriers(1, 1), fp8_tiles.barriers(_STAGES, 1), fp8_tiles.barriers(_STAGES, 2),
+        new_barriers(1, 1), new_barriers(_STAGES, 1), new_barriers(_STAGES, 2),
     )  # fmt: skip
     hopper.fence_async_shared()
     work = first, start, steps

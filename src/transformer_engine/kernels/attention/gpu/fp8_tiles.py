@@ -13,10 +13,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...cast.gpu import scales
+from ...launch.gpu.warps import mma_layout
 from ..fp8_codes import Codes
 from ..terms import Rule
 from .fp8_casts import span_arguments
@@ -24,8 +23,6 @@ from .tiles import LOG2_E
 
 AVAILABLE = not triton.knobs.runtime.interpret  # Gluon has no interpreter
 _CACHED_BYTES = 8 << 20
-# Triton 3.9 has only the first name, and 3.6 only the second.
-load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 def problem(
@@ -55,7 +52,7 @@ def matrix(codes: Tensor) -> Tensor:
 @gluon.constexpr_function
 def sums_layout(width: int) -> gl.NVMMADistributedLayout:
     """That of a warp group's product of 64 rows and `width` columns."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 32])
+    return mma_layout(width, 8)
 
 
 @gluon.constexpr_function
@@ -94,29 +91,6 @@ def room_for(source: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """Shared memory for so many of a descriptor's tiles."""
     SHAPE: tl.constexpr = source.block_type.shape
     return gl.allocate_shared_memory(source.dtype, [COUNT, SHAPE[0], SHAPE[1]], source.layout)
-
-
-@gluon.jit
-def barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> tl.tensor:
-    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(made.index(i), count=ARRIVALS)
-    return made
-
-
-@gluon.jit
-def advance(stage: tl.tensor, phase: tl.tensor, STAGES: tl.constexpr) -> tl.tuple:
-    """The ring's next place, and the parity of the lap that it is on."""
-    is_last = stage + 1 == STAGES
-    return gl.where(is_last, 0, stage + 1), gl.where(is_last, phase ^ 1, phase)
-
-
-@gluon.jit
-def start_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Start to multiply 64 rows by the transpose of a tile."""
-    WIDTH: tl.constexpr = b.shape[0]
-    unused = gl.zeros([64, WIDTH], gl.float32, sums_layout(WIDTH))
-    return hopper.warpgroup_mma(a, b.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit

@@ -23,7 +23,7 @@ _REGISTERS = 168  # for each thread at the start: the MMA groups then take most 
 
 class Tiling(NamedTuple):
     step: int  # the columns in a tile
-    seats: int  # the blocks that a program holds
+    buffers: int  # the blocks that a program holds
     stages: int  # the tiles in the ring
 
 

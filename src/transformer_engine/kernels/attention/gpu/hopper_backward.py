@@ -12,10 +12,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from ...launch.gpu.launcher import Count, Heads, Pointer, Real, Scalars, kernel
+from ...launch.gpu.warps import VECTOR, start_product
 from . import hopper_pipeline as pipeline
 from . import hopper_tiles as mma
 from . import tiles
-from .hopper_pipeline import HALF, Ring, Seats, advance, arrive, wait
+from .hopper_pipeline import HALF, Buffers, Ring, advance, arrive, wait
 from .hopper_plan import Block
 from .hopper_tiles import Terms
 from .tiles import LOG2_E
@@ -66,39 +67,39 @@ def _load_output(out: tl.tuple, block: Block, top: tl.tensor, WIDTH: tl.constexp
 
 @gluon.jit
 def _query_group(
-    seats: Seats, ring: Ring, terms: Terms, mask: tl.tuple, out: tl.tuple, dq: tl.tensor,
+    buffers: Buffers, ring: Ring, terms: Terms, mask: tl.tuple, out: tl.tuple, dq: tl.tensor,
     lse: tl.tensor, base_2: tl.tensor, delta: tl.tensor, seed: tl.tensor,
     CAPPED: tl.constexpr, WHICH: tl.constexpr,
 ) -> None:  # fmt: skip
     k, v = ring.tiles
     STEP: tl.constexpr = k.shape[1]
     top: tl.constexpr = WHICH * HALF
-    seat, stage = pipeline.first_place(), pipeline.first_place()
-    block = pipeline.next_block(seats, seat)
+    buffer, stage = pipeline.first_place(), pipeline.first_place()
+    block = pipeline.next_block(buffers, buffer)
     while block.head >= 0:
-        rows, half = top + mma.row_numbers(STEP), 2 * seat[0] + WHICH
+        rows, half = top + mma.row_numbers(STEP), 2 * buffer[0] + WHICH
         statistics = mma.statistics_at(block, terms, rows)
         output = _load_output(out, block, top, v.shape[2])
         total = gl.load(lse + statistics, rows < block.rows, 0.0) * LOG2_E
-        wait(seats.loaded, seat)
-        grad = seats.tiles[1].index(half).load(output.type.layout)
+        wait(buffers.loaded, buffer)
+        grad = buffers.tiles[1].index(half).load(output.type.layout)
         mean = gl.sum(output.to(gl.float32) * grad.to(gl.float32), 1)
         mean = gl.convert_layout(mean, rows.type.layout, assert_trivial=True)
         gl.store(delta + statistics, mean, rows < block.written)
         gl.store(base_2 + statistics, total, rows < block.written)
 
-        query, d_out = seats.tiles[0].index(half), seats.tiles[1].index(half)
+        query, d_out = buffers.tiles[0].index(half), buffers.tiles[1].index(half)
         start, end = mma.seen_columns(block, top, STEP)
         result = mma.zeros(k.shape[2])
         for at in range(0, block.columns, STEP):
             wait(ring.loaded, stage)
             if (start <= at) & (at < end):
                 flags = None if mask[0] is None else mma.load_key_mask(mask, block, at, STEP)
-                logits = mma.start_product(query, k.index(stage[0]))
-                products = mma.start_product(d_out, v.index(stage[0]))
+                logits = start_product(query, k.index(stage[0]))
+                products = start_product(d_out, v.index(stage[0]))
                 z = hopper.warpgroup_mma_wait(1, deps=(logits,))
                 slopes = _weights(z, total[:, None], block, top, at, flags, terms, CAPPED)[1]
-                mma.keep_order(seats, seat)
+                mma.keep_order(buffers, buffer)
                 d_weights = hopper.warpgroup_mma_wait(0, deps=(products,))
                 if seed is not None:
                     kept = mma.is_kept(seed, terms, block, block.head, top, at, STEP, False)
@@ -108,11 +109,11 @@ def _query_group(
                 result = hopper.warpgroup_mma_wait(0, deps=(summed, dz))[0]
             arrive(ring.consumed, stage)
             stage = advance(stage, ring.loaded)
-        result = _scaled(result, terms.scale, pipeline.read_block(seats, seat), top, (None,))
-        pipeline.leave_result(seats.tiles[0], half, dq, result)
-        arrive(seats.finished, seat)
-        seat = advance(seat, seats.posted)
-        block = pipeline.next_block(seats, seat)
+        result = _scaled(result, terms.scale, pipeline.read_block(buffers, buffer), top, (None,))
+        pipeline.leave_result(buffers.tiles[0], half, dq, result)
+        arrive(buffers.finished, buffer)
+        buffer = advance(buffer, buffers.posted)
+        block = pipeline.next_block(buffers, buffer)
 
 
 @kernel
@@ -125,11 +126,11 @@ def hopper_query_gradient(
     group: Count, heads: Count, queries: Count, scale: Real, to_cap: Real, to_logit: Real,
     hidden: Scalars, hidden_b: Count,
     seed: Scalars, threshold: Count, keep_scale: Real, CAPPED: tl.constexpr,
-    SEATS: tl.constexpr, STAGES: tl.constexpr,
+    BUFFERS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """For the next kernel it also fills `delta`, and `base_2` with the log-sum-exp in base 2."""
-    owned = pipeline.new_tiles(q, 2 * SEATS), pipeline.new_tiles(grad, 2 * SEATS)
-    seats = pipeline.new_seats(owned, 1)
+    owned = pipeline.new_tiles(q, 2 * BUFFERS), pipeline.new_tiles(grad, 2 * BUFFERS)
+    buffers = pipeline.new_buffers(owned, 1)
     ring = pipeline.new_ring((pipeline.new_tiles(k, STAGES), pipeline.new_tiles(v, STAGES)))
     hopper.fence_async_shared()
     plan, direct = (table, counter, first, chunks, chunk), (out, out_b, out_h, out_s, eights)
@@ -138,13 +139,13 @@ def hopper_query_gradient(
     gl.warp_specialize(
         [
             (_query_group, (
-                seats, ring, terms, mask, direct, dq, lse, base_2, delta, seed, CAPPED, 0,
+                buffers, ring, terms, mask, direct, dq, lse, base_2, delta, seed, CAPPED, 0,
             )),
             (_query_group, (
-                seats, ring, terms, mask, direct, dq, lse, base_2, delta, seed, CAPPED, 1,
+                buffers, ring, terms, mask, direct, dq, lse, base_2, delta, seed, CAPPED, 1,
             )),
-            (pipeline.producer, (seats, ring, (k, v), None, group)),
-            (pipeline.dispatcher, (seats, (q, grad), dq, None, direct, plan, heads, group)),
+            (pipeline.producer, (buffers, ring, (k, v), None, group)),
+            (pipeline.dispatcher, (buffers, (q, grad), dq, None, direct, plan, heads, group)),
         ],
         [4, 1, 1],
         [232, 40, 40],
@@ -153,7 +154,7 @@ def hopper_query_gradient(
 
 @gluon.jit
 def _key_group(
-    seats: Seats, ring: Ring, statistics: tl.tensor, terms: Terms, mask: tl.tuple,
+    buffers: Buffers, ring: Ring, statistics: tl.tensor, terms: Terms, mask: tl.tuple,
     group: tl.tensor, dk: tl.tensor, dv: tl.tensor, seed: tl.tensor,
     CAPPED: tl.constexpr, WHICH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -162,11 +163,11 @@ def _key_group(
     STEP: tl.constexpr = q.shape[1]
     ACROSS: tl.constexpr = gl.SliceLayout(0, mma.product_layout(STEP))
     top: tl.constexpr = WHICH * HALF
-    seat, stage = pipeline.first_place(), pipeline.first_place()
-    block = pipeline.next_block(seats, seat)
+    buffer, stage = pipeline.first_place(), pipeline.first_place()
+    block = pipeline.next_block(buffers, buffer)
     while block.head >= 0:
-        half = 2 * seat[0] + WHICH
-        wait(seats.loaded, seat)
+        half = 2 * buffer[0] + WHICH
+        wait(buffers.loaded, buffer)
         d_key, d_value = mma.zeros(q.shape[2]), mma.zeros(grad.shape[2])
         start, end = mma.seen_columns(block, top, STEP)
         for head in range(block.head * group, (block.head + 1) * group):
@@ -177,10 +178,10 @@ def _key_group(
                     # No stage is negative. But addresses that the compiler knew to be the same in
                     # each step would be kept in registers, of which there are too few.
                     same = half + (stage[0] >> 31)
-                    key, value = seats.tiles[0].index(same), seats.tiles[1].index(same)
-                    logits = mma.start_product(key, query)
+                    key, value = buffers.tiles[0].index(same), buffers.tiles[1].index(same)
+                    logits = start_product(key, query)
                     if dk is not None:
-                        products = mma.start_product(value, d_out)
+                        products = start_product(value, d_out)
                     total = statistics.index(2 * stage[0]).load(ACROSS)[None, :]
                     z = hopper.warpgroup_mma_wait(0 if dk is None else 1, deps=(logits,))
                     weights, slopes = _weights(z, total, block, top, at, None, terms, CAPPED)
@@ -204,16 +205,16 @@ def _key_group(
                         d_value = hopper.warpgroup_mma_wait(0, deps=(values, used))[0]
                 arrive(ring.consumed, stage)
                 stage = advance(stage, ring.loaded)
-        block = pipeline.read_block(seats, seat)  # again, to spare the loop's registers
+        block = pipeline.read_block(buffers, buffer)  # again, to spare the loop's registers
         if dk is not None:
             d_key = _scaled(d_key, terms.scale, block, top, mask)
-            pipeline.leave_result(seats.tiles[0], half, dk, d_key)
+            pipeline.leave_result(buffers.tiles[0], half, dk, d_key)
         if dv is not None:
             d_value = _scaled(d_value, terms.keep_scale, block, top, mask)
-            pipeline.leave_result(seats.tiles[1], half, dv, d_value)
-        arrive(seats.finished, seat)
-        seat = advance(seat, seats.posted)
-        block = pipeline.next_block(seats, seat)
+            pipeline.leave_result(buffers.tiles[1], half, dv, d_value)
+        arrive(buffers.finished, buffer)
+        buffer = advance(buffer, buffers.posted)
+        block = pipeline.next_block(buffers, buffer)
 
 
 @kernel
@@ -225,15 +226,15 @@ def hopper_key_value_gradients(
     group: Count, heads: Count, queries: Count, scale: Real, to_cap: Real, to_logit: Real,
     hidden: Scalars, hidden_b: Count,
     seed: Scalars, threshold: Count, keep_scale: Real, CAPPED: tl.constexpr,
-    SEATS: tl.constexpr, STAGES: tl.constexpr,
+    BUFFERS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Either gradient may be left out: the registers cannot hold both of a wide head."""
-    owned = pipeline.new_tiles(k, 2 * SEATS), pipeline.new_tiles(v, 2 * SEATS)
-    seats = pipeline.new_seats(owned, 1)
+    owned = pipeline.new_tiles(k, 2 * BUFFERS), pipeline.new_tiles(v, 2 * BUFFERS)
+    buffers = pipeline.new_buffers(owned, 1)
     ring = pipeline.new_ring(
         (pipeline.new_tiles(q, STAGES), pipeline.new_tiles(grad, STAGES)), True
     )
-    shared = gl.allocate_shared_memory(gl.float32, [2 * STAGES, q.block_shape[3]], pipeline.PLAIN)
+    shared = gl.allocate_shared_memory(gl.float32, [2 * STAGES, q.block_shape[3]], VECTOR)
     hopper.fence_async_shared()
     plan, statistics = (
         (table, counter, first, chunks, chunk),
@@ -243,10 +244,10 @@ def hopper_key_value_gradients(
     mask = hidden, hidden_b
     gl.warp_specialize(
         [
-            (_key_group, (seats, ring, shared, terms, mask, group, dk, dv, seed, CAPPED, 0)),
-            (_key_group, (seats, ring, shared, terms, mask, group, dk, dv, seed, CAPPED, 1)),
-            (pipeline.producer, (seats, ring, (q, grad), statistics, group)),
-            (pipeline.dispatcher, (seats, (k, v), dk, dv, None, plan, heads // group, 1)),
+            (_key_group, (buffers, ring, shared, terms, mask, group, dk, dv, seed, CAPPED, 0)),
+            (_key_group, (buffers, ring, shared, terms, mask, group, dk, dv, seed, CAPPED, 1)),
+            (pipeline.producer, (buffers, ring, (q, grad), statistics, group)),
+            (pipeline.dispatcher, (buffers, (k, v), dk, dv, None, plan, heads // group, 1)),
         ],
         [4, 1, 1],
         [232, 40, 40],

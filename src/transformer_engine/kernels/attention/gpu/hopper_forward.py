@@ -13,10 +13,11 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...launch.gpu.launcher import Count, Heads, Pointer, Real, Scalars, kernel
+from ...launch.gpu.warps import new_barriers, start_product
 from . import hopper_pipeline as pipeline
 from . import hopper_tiles as mma
 from . import tiles
-from .hopper_pipeline import HALF, Ring, Seats, advance, arrive, wait
+from .hopper_pipeline import HALF, Buffers, Ring, advance, arrive, wait
 from .hopper_plan import Block
 from .hopper_tiles import Terms
 from .tiles import LOG2_E, NO_LOGIT
@@ -67,7 +68,7 @@ def _normalized(
 
 @gluon.jit
 def _mma_group(
-    seats: Seats, keys: Ring, values: Ring, turns: tl.tensor, terms: Terms, mask: tl.tuple,
+    buffers: Buffers, keys: Ring, values: Ring, turns: tl.tensor, terms: Terms, mask: tl.tuple,
     out: tl.tensor, lse: tl.tensor, peak: tl.tensor, sinks: tl.tensor, seed: tl.tensor,
     CAPPED: tl.constexpr, WHICH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -75,18 +76,18 @@ def _mma_group(
     WIDTH: tl.constexpr = values.tiles[0].shape[2]
     top: tl.constexpr = WHICH * HALF
     k, v, rows = keys.tiles[0], values.tiles[0], top + mma.row_numbers(STEP)
-    seat, stage, turn = pipeline.first_place(), pipeline.first_place(), 1 - WHICH
-    block = pipeline.next_block(seats, seat)
+    buffer, stage, turn = pipeline.first_place(), pipeline.first_place(), 1 - WHICH
+    block = pipeline.next_block(buffers, buffer)
     while block.head >= 0:
         sink = None if sinks is None else gl.load(sinks + block.head)
         total = gl.zeros_like(rows.to(gl.float32))
         largest, result = total + NO_LOGIT * LOG2_E, mma.zeros(WIDTH)
-        wait(seats.loaded, seat)
+        wait(buffers.loaded, buffer)
         if block.columns > 0:
-            query = seats.tiles[0].index(2 * seat[0] + WHICH)
+            query = buffers.tiles[0].index(2 * buffer[0] + WHICH)
             flags = None if mask[0] is None else mma.load_key_mask(mask, block, 0, STEP)
             wait(keys.loaded, stage)
-            z = hopper.warpgroup_mma_wait(0, deps=(mma.start_product(query, k.index(stage[0])),))
+            z = hopper.warpgroup_mma_wait(0, deps=(start_product(query, k.index(stage[0])),))
             arrive(keys.consumed, stage)
             z, decay, largest, total = _softmax_step(
                 z, largest, total, block, top, 0, flags, terms, seed, CAPPED
@@ -98,7 +99,7 @@ def _mma_group(
                 hidden = None if mask[0] is None else mma.load_key_mask(mask, block, at, STEP)
                 wait(keys.loaded, stage)
                 mbarrier.wait(turns.index(WHICH), turn)
-                logits = mma.start_product(query, k.index(stage[0]))
+                logits = start_product(query, k.index(stage[0]))
                 wait(values.loaded, last)
                 summed = hopper.warpgroup_mma(weights, v.index(last[0]), result, is_async=True)
                 mbarrier.arrive(turns.index(1 - WHICH))
@@ -108,7 +109,7 @@ def _mma_group(
                 z, decay, largest, total = _softmax_step(
                     z, largest, total, block, top, at, hidden, terms, seed, CAPPED
                 )
-                mma.keep_order(seats, seat)
+                mma.keep_order(buffers, buffer)
                 result = hopper.warpgroup_mma_wait(0, deps=(summed, weights))[0]
                 arrive(values.consumed, last)
                 result *= mma.each_row(decay, WIDTH)
@@ -119,12 +120,12 @@ def _mma_group(
             result = hopper.warpgroup_mma_wait(0, deps=(summed, weights))[0]
             arrive(values.consumed, stage)
             stage = advance(stage, keys.loaded)
-        block = pipeline.read_block(seats, seat)  # again, to spare the loop's registers
+        block = pipeline.read_block(buffers, buffer)  # again, to spare the loop's registers
         result = _normalized(result, largest, total, block, rows, terms, lse, peak, sink)
-        pipeline.leave_result(seats.tiles[0], 2 * seat[0] + WHICH, out, result)
-        arrive(seats.finished, seat)
-        seat = advance(seat, seats.posted)
-        block = pipeline.next_block(seats, seat)
+        pipeline.leave_result(buffers.tiles[0], 2 * buffer[0] + WHICH, out, result)
+        arrive(buffers.finished, buffer)
+        buffer = advance(buffer, buffers.posted)
+        block = pipeline.next_block(buffers, buffer)
 
 
 @kernel
@@ -135,26 +136,26 @@ def hopper_attend(
     group: Count, heads: Count, queries: Count, scale: Real, to_cap: Real, to_logit: Real,
     hidden: Scalars, hidden_b: Count,
     seed: Scalars, threshold: Count, keep_scale: Real, CAPPED: tl.constexpr,
-    SEATS: tl.constexpr, STAGES: tl.constexpr,
+    BUFFERS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    seats = pipeline.new_seats((pipeline.new_tiles(q, 2 * SEATS),), 2)
+    buffers = pipeline.new_buffers((pipeline.new_tiles(q, 2 * BUFFERS),), 2)
     keys = pipeline.new_ring((pipeline.new_tiles(k, STAGES),))
     values = pipeline.new_ring((pipeline.new_tiles(v, STAGES),))
-    turns = pipeline.new_barriers(2, 1)
+    turns = new_barriers(2, 1)
     hopper.fence_async_shared()
     plan, mask = (table, counter, first, chunks, chunk), (hidden, hidden_b)
     terms = Terms(heads, queries, scale, to_cap, to_logit, threshold, keep_scale)
     gl.warp_specialize(
         [
             (_mma_group, (
-                seats, keys, values, turns, terms, mask, out, lse, peak, sinks, seed, CAPPED, 0,
+                buffers, keys, values, turns, terms, mask, out, lse, peak, sinks, seed, CAPPED, 0,
             )),
             (_mma_group, (
-                seats, keys, values, turns, terms, mask, out, lse, peak, sinks, seed, CAPPED, 1,
+                buffers, keys, values, turns, terms, mask, out, lse, peak, sinks, seed, CAPPED, 1,
             )),
-            (pipeline.producer, (seats, keys, (k,), None, group)),
-            (pipeline.producer, (seats, values, (v,), None, group)),
-            (pipeline.dispatcher, (seats, (q,), out, None, None, plan, heads, group)),
+            (pipeline.producer, (buffers, keys, (k,), None, group)),
+            (pipeline.producer, (buffers, values, (v,), None, group)),
+            (pipeline.dispatcher, (buffers, (q,), out, None, None, plan, heads, group)),
         ],
         [4, 1, 1, 1],
         [232, 40, 40, 40],

@@ -2,11 +2,11 @@
 
 A program stays on its processor. Its warps have three roles, which meet at barriers:
 
-    dispatcher: takes the next block from the plan, and loads its rows into a free seat
+    dispatcher: takes the next block from the plan, and loads its rows into a free buffer
     producer:   walks along each block's columns, and loads them into a ring of tiles
-    MMA group:  computes 64 of the rows, and leaves the result in their seat
+    MMA group:  computes 64 of the rows, and leaves the result in their buffer
 
-The dispatcher then stores that result. With two seats, both copies run beside the other block's
+The dispatcher then stores that result. With two buffers, both copies run beside the other block's
 multiplications. Copies stop at a sequence's end, so padding and neighbours read as zeros.
 Nothing here depends on the tiles' dtype.
 """
@@ -21,7 +21,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from ...launch.gpu import warps
 from ...launch.gpu.heads import corner
+from ...launch.gpu.warps import new_barriers
 from .hopper_plan import HEAD, RECORD, Block
 
 HALF = tl.constexpr(64)  # the rows of one MMA group
@@ -31,20 +33,13 @@ _BLOCKS_EACH = tl.constexpr(4)
 #: A program takes its next block when this many columns of the last are left to load: soon enough
 #: to hide the copy of its rows, and late enough to leave it to a program that is idle sooner.
 _NOTICE = tl.constexpr(384)
-PLAIN = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-# Triton 3.9 has only the first names, and 3.6 only the second.
-_SHARED = gl.shared_memory_descriptor
-_reinterpret = getattr(_SHARED, "reinterpret", None) or _SHARED._reinterpret
-_load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-_sync = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
-class Seats(NamedTuple):
+class Buffers(NamedTuple):
     """The blocks that a program holds."""
 
     records: tl.tensor
-    tiles: tl.tuple  # for each tensor, two halves in each seat
+    tiles: tl.tuple  # for each tensor, two halves in each buffer
     posted: tl.tensor  # the record is there
     loaded: tl.tensor  # the rows are there
     ending: tl.tensor  # few columns are left to load
@@ -73,20 +68,12 @@ def new_tiles(source: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
-def new_barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> tl.tensor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(i), count=ARRIVALS)
-    return barriers
-
-
-@gluon.jit
-def new_seats(tiles: tl.tuple, PRODUCERS: tl.constexpr) -> Seats:
+def new_buffers(tiles: tl.tuple, PRODUCERS: tl.constexpr) -> Buffers:
     COUNT: tl.constexpr = tiles[0].shape[0] // 2
-    records = gl.allocate_shared_memory(gl.int32, [COUNT, RECORD], PLAIN)
+    records = gl.allocate_shared_memory(gl.int32, [COUNT, RECORD], warps.VECTOR)
     posted, loaded = new_barriers(COUNT, 1), new_barriers(COUNT, 1)
     ending, finished = new_barriers(COUNT, PRODUCERS), new_barriers(COUNT, 2)
-    return Seats(records, tiles, posted, loaded, ending, finished)
+    return Buffers(records, tiles, posted, loaded, ending, finished)
 
 
 @gluon.jit
@@ -99,8 +86,7 @@ def new_ring(tiles: tl.tuple, STATISTICS: tl.constexpr = False) -> Ring:
 @gluon.jit
 def advance(place: tl.tuple, barriers: tl.tensor) -> tl.tuple:
     """The index and the phase that follow `place`, in a circle of barriers."""
-    wraps = place[0] == barriers.shape[0] - 1
-    return gl.where(wraps, 0, place[0] + 1), place[1] ^ wraps.to(gl.int32)
+    return warps.next_stage(place[0], place[1], barriers.shape[0])
 
 
 @gluon.jit
@@ -138,14 +124,14 @@ def _unpack(r: tl.tensor) -> Block:
 
 
 @gluon.jit
-def read_block(seats: Seats, seat: tl.tuple) -> Block:
-    return _unpack(seats.records.index(seat[0]).load(_fields().type.layout))
+def read_block(buffers: Buffers, buffer: tl.tuple) -> Block:
+    return _unpack(buffers.records.index(buffer[0]).load(_fields().type.layout))
 
 
 @gluon.jit
-def next_block(seats: Seats, seat: tl.tuple) -> Block:
-    wait(seats.posted, seat)
-    return read_block(seats, seat)
+def next_block(buffers: Buffers, buffer: tl.tuple) -> Block:
+    wait(buffers.posted, buffer)
+    return read_block(buffers, buffer)
 
 
 @gluon.jit
@@ -153,14 +139,16 @@ def _as_result(tiles: tl.tensor, index: tl.tensor, like: tl.tensor) -> tl.tensor
     """The start of a tile, as a tile of `like`, which may take less room."""
     WIDTH: tl.constexpr = like.block_shape[4]
     PARTS: tl.constexpr = tiles.shape[2] // WIDTH
-    parts = _reinterpret(tiles, tiles.dtype, [tiles.shape[0] * PARTS, HALF, WIDTH], tiles.layout)
+    parts = warps.reinterpret(
+        tiles, tiles.dtype, [tiles.shape[0] * PARTS, HALF, WIDTH], tiles.layout
+    )
     return parts.index(index * PARTS)
 
 
 @gluon.jit
 def leave_result(tiles: tl.tensor, index: tl.tensor, like: tl.tensor, result: tl.tensor) -> None:
-    """Write over a half of a seat. All the group's multiplications with it must have ended."""
-    _sync()
+    """Write over a half of a buffer. All the group's multiplications with it must have ended."""
+    warps.sync_threads()
     _as_result(tiles, index, like).store(result.to(like.dtype))
     hopper.fence_async_shared()
 
@@ -173,11 +161,11 @@ def _copy(
     """Load up to `count` tokens, or with no barrier store them."""
     count = gl.minimum(gl.maximum(count, 0), tile.shape[0])
     at = corner(heads, batch, head, token, count, 0)
-    tile = _reinterpret(tile, heads.dtype, heads.block_shape, heads.layout)
+    tile = warps.reinterpret(tile, heads.dtype, heads.block_shape, heads.layout)
     if barrier is None:
-        _store_tile(heads, at, tile)
+        warps.store_tile(heads, at, tile)
     else:
-        _load_tile(heads, at, barrier, tile)
+        warps.load_tile(heads, at, barrier, tile)
 
 
 @gluon.constexpr_function
@@ -219,22 +207,19 @@ def _prefetch(heads: tl.tuple, block: Block) -> None:
     for top in range(0, block.rows, 32):
         rows = rows_at(heads, block, gl.minimum(top + i, block.rows - 1))
         for channel in range(0, 8 * heads[4], 64):
-            line = rows + channel
-            gl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1];", "=r,l", [line], gl.int32, False, 1
-            )
+            warps.prefetch_lines(rows + channel)
 
 
 @gluon.jit
 def _post(
-    seats: Seats, seat: tl.tensor, record: tl.tensor, inputs: tl.tuple, direct: tl.tuple
+    buffers: Buffers, buffer: tl.tensor, record: tl.tensor, inputs: tl.tuple, direct: tl.tuple
 ) -> None:
-    seats.records.index(seat).store(record)
-    _sync()
-    mbarrier.arrive(seats.posted.index(seat))
+    buffers.records.index(buffer).store(record)
+    warps.sync_threads()
+    mbarrier.arrive(buffers.posted.index(buffer))
     block = _unpack(record)
     if block.head >= 0:
-        loaded = seats.loaded.index(seat)
+        loaded = buffers.loaded.index(buffer)
         COUNT: tl.constexpr = len(inputs)
         mbarrier.expect(
             loaded, 2 * _bytes(inputs[0].block_type, inputs[COUNT - 1].block_type, COUNT)
@@ -242,7 +227,7 @@ def _post(
         for half in range(2):
             top = gl.minimum(half * HALF, block.rows)
             for i in gl.static_range(COUNT):
-                tile = seats.tiles[i].index(2 * seat + half)
+                tile = buffers.tiles[i].index(2 * buffer + half)
                 _copy(
                     inputs[i],
                     tile,
@@ -258,51 +243,51 @@ def _post(
 
 @gluon.jit
 def dispatcher(
-    seats: Seats, inputs: tl.tuple, first_result: tl.tensor, second_result: tl.tensor,
+    buffers: Buffers, inputs: tl.tuple, first_result: tl.tensor, second_result: tl.tensor,
     direct: tl.tuple, plan: tl.tuple, heads: tl.tensor, group: tl.tensor,
 ) -> None:  # fmt: skip
     """Each result takes the place of its input. `group` of the `heads` share their columns."""
-    COUNT: tl.constexpr = seats.posted.shape[0]
+    COUNT: tl.constexpr = buffers.posted.shape[0]
     program, programs = gl.program_id(0), gl.num_programs(0)
     for i in range(COUNT):  # who starts with the costliest block gets the cheapest second one
         ticket = gl.where(i == 0, program, 2 * programs - 1 - program)
-        _post(seats, i, _look_up(ticket, plan, heads, group), inputs, direct)
-    seat = first_place()
-    block = read_block(seats, seat)
+        _post(buffers, i, _look_up(ticket, plan, heads, group), inputs, direct)
+    buffer = first_place()
+    block = read_block(buffers, buffer)
     while block.head >= 0:
-        wait(seats.ending, seat)  # so the producers have read the record
-        wait(seats.finished, seat)
+        wait(buffers.ending, buffer)  # so the producers have read the record
+        wait(buffers.finished, buffer)
         for half in range(2):
-            top, index = gl.minimum(half * HALF, block.written), 2 * seat[0] + half
+            top, index = gl.minimum(half * HALF, block.written), 2 * buffer[0] + half
             token, count = block.row + top, block.written - top
             if first_result is not None:
-                tile = _as_result(seats.tiles[0], index, first_result)
+                tile = _as_result(buffers.tiles[0], index, first_result)
                 _copy(first_result, tile, block.batch, block.head, token, count, None)
             if second_result is not None:
-                tile = _as_result(seats.tiles[1], index, second_result)
+                tile = _as_result(buffers.tiles[1], index, second_result)
                 _copy(second_result, tile, block.batch, block.head, token, count, None)
-        following = advance(seat, seats.posted)
+        following = advance(buffer, buffers.posted)
         if COUNT > 1:
-            if read_block(seats, following).head >= 0:
-                wait(seats.ending, following)
+            if read_block(buffers, following).head >= 0:
+                wait(buffers.ending, following)
         ticket = COUNT * programs + gl.atomic_add(plan[0] + plan[1], 1, sem="relaxed")
         record = _look_up(ticket, plan, heads, group)
         tma.store_wait(0)
-        _post(seats, seat[0], record, inputs, direct)
-        seat = following
-        block = read_block(seats, seat)
+        _post(buffers, buffer[0], record, inputs, direct)
+        buffer = following
+        block = read_block(buffers, buffer)
 
 
 @gluon.jit
 def producer(
-    seats: Seats, ring: Ring, sources: tl.tuple, statistics: tl.tuple, group: tl.tensor
+    buffers: Buffers, ring: Ring, sources: tl.tuple, statistics: tl.tuple, group: tl.tensor
 ) -> None:
     """Columns are keys, or queries if they come with `statistics`: then a group's heads in turn."""
     STEP: tl.constexpr = ring.tiles[0].shape[1]
     COUNT: tl.constexpr = len(sources)
     BYTES: tl.constexpr = _bytes(sources[0].block_type, sources[COUNT - 1].block_type, COUNT)
-    seat, stage = first_place(), first_place()
-    block = next_block(seats, seat)
+    buffer, stage = first_place(), first_place()
+    block = next_block(buffers, buffer)
     while block.head >= 0:
         if statistics is None:
             first_head, heads = block.head // group, 1
@@ -310,7 +295,7 @@ def producer(
             first_head, heads = block.head * group, group
         before_notice = heads * gl.cdiv(block.columns, STEP) - _NOTICE // STEP
         if before_notice <= 0:
-            arrive(seats.ending, seat)
+            arrive(buffers.ending, buffer)
         for head in range(first_head, first_head + heads):
             for at in range(0, block.columns, STEP):
                 loaded, token = ring.loaded.index(stage[0]), block.column + at
@@ -329,10 +314,10 @@ def producer(
                 if statistics is not None:
                     shared.index(2 * stage[0]).store(totals)
                     shared.index(2 * stage[0] + 1).store(means)
-                    _sync()
+                    warps.sync_threads()
                     mbarrier.arrive(loaded)
                 stage, before_notice = advance(stage, ring.loaded), before_notice - 1
                 if before_notice == 0:
-                    arrive(seats.ending, seat)
-        seat = advance(seat, seats.posted)
-        block = next_block(seats, seat)
+                    arrive(buffers.ending, buffer)
+        buffer = advance(buffer, buffers.posted)
+        block = next_block(buffers, buffer)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 
+from ...launch.gpu.warps import mma_layout
 from . import tiles
-from .hopper_pipeline import HALF, Seats, wait
+from .hopper_pipeline import HALF, Buffers, wait
 from .hopper_plan import Block
 
 
@@ -28,7 +28,7 @@ class Terms(NamedTuple):
 
 @gluon.constexpr_function
 def product_layout(width: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+    return mma_layout(width, 16)
 
 
 @gluon.jit
@@ -78,17 +78,6 @@ def paired_operand(words: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def start_product(rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Start `rows @ columns.T`, with both in shared memory.
-
-    Rows that a loop kept in registers would be no faster, and Triton 3.6's ptxas can overwrite them
-    with another product's operand of the same size.
-    """
-    unused = zeros(columns.shape[0])
-    return hopper.warpgroup_mma(rows, columns.permute((1, 0)), unused, use_acc=False, is_async=True)
-
-
-@gluon.jit
 def exp2_now(x: tl.tensor) -> tl.tensor:
     """`exp2`, which the compiler does not put off until its result is needed."""
     return gl.inline_asm_elementwise(
@@ -97,12 +86,12 @@ def exp2_now(x: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def keep_order(seats: Seats, seat: tl.tuple) -> None:
+def keep_order(buffers: Buffers, buffer: tl.tuple) -> None:
     """Keep ptxas from moving the next wait for a product ahead of the softmax that should hide it.
 
     This waits at a barrier that is already open. That is a loop, which ptxas moves nothing across.
     """
-    wait(seats.loaded, seat)
+    wait(buffers.loaded, buffer)
 
 
 @gluon.jit

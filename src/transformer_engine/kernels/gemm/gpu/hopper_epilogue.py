@@ -10,7 +10,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...cast.gpu import activation, scales
-from .hopper_tiles import ROUNDED, Tiling, entry, reinterpret, result_of, tile_count, tile_of
+from ...launch.gpu.warps import prefetch_lines, reinterpret
+from .hopper_tiles import ROUNDED, Tiling, entry, result_of, tile_count, tile_of
 
 _WIDE = tl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _FP8_NAN = tl.constexpr(0x7F)  # in E4M3 and in E5M2
@@ -68,7 +69,7 @@ def _prefetch(
     m, n = gl.minimum(top + i // 4, rows - 1), gl.minimum(start + i % 4 * 64, cols - 1)
     for half in gl.static_range(2 if GATED else 1):
         at = x + (m.to(gl.int64) * (2 if GATED else 1) + half) * cols + n
-        gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], gl.int32, False, 1)
+        prefetch_lines(at)
 
 
 @gluon.jit

@@ -20,17 +20,15 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from ...launch.gpu import warps
 from ...launch.gpu.heads import corner
+from ...launch.gpu.warps import load_tile, new_barriers, next_stage, reinterpret
 from .hopper_epilogue import Outputs, epilogue
-from .hopper_tiles import ROUNDED, Tile, Tiling, reinterpret, result_of, tile_count, tile_of
+from .hopper_tiles import ROUNDED, Tile, Tiling, result_of, tile_count, tile_of
 
 STAGES = tl.constexpr(3)
-_FACTORS = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-# Triton 3.9 has only the first names, and 3.6 only the second.
-_load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_load_elements = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 class Scales(NamedTuple):
@@ -60,11 +58,6 @@ def block_height(split: bool) -> int:
 
 
 @gluon.constexpr_function
-def _sums_layout(dtype: tl.dtype) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 256 // dtype.primitive_bitwidth])
-
-
-@gluon.constexpr_function
 def _operand_layout(dtype: tl.dtype) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(128, dtype.primitive_bitwidth)
 
@@ -72,12 +65,6 @@ def _operand_layout(dtype: tl.dtype) -> gl.NVMMASharedLayout:
 @gluon.constexpr_function
 def _step(dtype: tl.dtype) -> int:
     return 1024 // dtype.primitive_bitwidth
-
-
-@gluon.jit
-def _next(stage: tl.tensor, phase: tl.tensor) -> tl.tuple:
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
 
 @gluon.jit
@@ -89,7 +76,7 @@ def _load_factors(
     i = gl.arange(0, to.shape[0], gl.BlockedLayout([1], [32], [1], [0])) // SHARING
     at = scales.at + group.to(gl.int64) * scales.each_group
     at += (k // 128).to(gl.int64) * scales.across + (start // SHARING).to(gl.int64) * scales.down
-    _load_elements(to, at + i * scales.down, i < end - start)
+    warps.load_elements(to, at + i * scales.down, i < end - start)
 
 
 @gluon.jit
@@ -100,7 +87,7 @@ def _load_transposed(
     """Load a step of the depth, or the `left` that remain of it and then zeros."""
     count = gl.minimum(left, to.shape[0])
     whole = reinterpret(to, source.dtype, source.block_shape, source.layout)
-    _load_tile(source, corner(source, 0, 0, k, count, start), done, whole)
+    load_tile(source, corner(source, 0, 0, k, count, start), done, whole)
 
 
 @gluon.jit
@@ -130,7 +117,7 @@ def _producer(
                 async_copy.mbarrier_arrive(done)
             mbarrier.expect(done, 3 * 128 * 128)
             if not A_TRANSPOSED:
-                _load_tile(a, [top, k], done, lefts.index(stage))
+                load_tile(a, [top, k], done, lefts.index(stage))
             for half in gl.static_range(2):
                 to, start = 2 * stage + half, tile.second if half else tile.first
                 if A_TRANSPOSED:
@@ -138,13 +125,13 @@ def _producer(
                 if B_TRANSPOSED:
                     _load_transposed(b, b_k + k, tile.k_end - k, start, done, b_tiles.index(to))
                 else:
-                    _load_tile(b, [b_row + start, b_k + k], done, b_tiles.index(to))
-            stage, phase = _next(stage, phase)
+                    load_tile(b, [b_row + start, b_k + k], done, b_tiles.index(to))
+            stage, phase = next_stage(stage, phase, STAGES)
 
 
 @gluon.jit
 def _zeros(a_tiles: tl.tensor) -> tl.tensor:
-    return gl.zeros([64, 128], gl.float32, _sums_layout(a_tiles.dtype))
+    return gl.zeros([64, 128], gl.float32, warps.mma_layout(128, a_tiles.dtype.primitive_bitwidth))
 
 
 @gluon.jit
@@ -199,7 +186,7 @@ def _prefetch_totals(tile: Tile, tiling: Tiling, terms: Terms, WHICH: tl.constex
     m = gl.minimum(tile.top + 64 * WHICH + i // 8, tile.end - 1)
     n = gl.minimum(tile.first + i % 8 * 32, tiling.cols - 1)
     at = result_of(tile, tiling, terms.totals, terms.members) + m.to(gl.int64) * tiling.cols + n
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at], gl.int32, False, 1)
+    warps.prefetch_lines(at)
 
 
 @gluon.jit
@@ -244,7 +231,7 @@ def _mma(
                 two = hopper.warpgroup_mma(a, b_right, right, is_async=True)
                 left, right = hopper.warpgroup_mma_wait(0, deps=(one, two))
                 mbarrier.arrive(consumed.index(stage))
-            stage, phase = _next(stage, phase)
+            stage, phase = next_stage(stage, phase, STAGES)
         _finish(left, right, index, tiling, handover, turn, terms, SHARING, ADDS, WHICH)
         turn ^= 1
 
@@ -294,21 +281,13 @@ def multiply(
     B_SHAPE: tl.constexpr = [2 * STAGES, STEP, 128] if B_TRANSPOSED else [2 * STAGES, 128, STEP]
     a_tiles = gl.allocate_shared_memory(a.dtype, [2 * STAGES, 64, STEP], OPERANDS)
     b_tiles = gl.allocate_shared_memory(b.dtype, B_SHAPE, OPERANDS)
-    a_factors = gl.allocate_shared_memory(gl.float32, [2 * STAGES, 64], _FACTORS)
+    a_factors = gl.allocate_shared_memory(gl.float32, [2 * STAGES, 64], warps.VECTOR)
     # A shared scale is repeated for each of an MMA group's rows.
     FACTORS: tl.constexpr = 128 if SHARING == 1 else 64
-    b_factors = gl.allocate_shared_memory(gl.float32, [2 * STAGES, FACTORS], _FACTORS)
+    b_factors = gl.allocate_shared_memory(gl.float32, [2 * STAGES, FACTORS], warps.VECTOR)
     rounded = gl.allocate_shared_memory(gl.bfloat16 if BF16 else gl.float16, [4, 64, 128], ROUNDED)
-    loaded = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    consumed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    ready = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
-    finished = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(loaded.index(stage), count=1)
-        mbarrier.init(consumed.index(stage), count=2)
-    for which in gl.static_range(2):
-        mbarrier.init(ready.index(which), count=1)
-        mbarrier.init(finished.index(which), count=1)
+    loaded, consumed = new_barriers(STAGES, 1), new_barriers(STAGES, 2)
+    ready, finished = new_barriers(2, 1), new_barriers(2, 1)
     hopper.fence_async_shared()
 
     width = 2 * tiling.cols if GATED and KIND == "activation" else tiling.cols

@@ -11,9 +11,6 @@ from triton.experimental.gluon import language as gl
 from .gemm import tile_at
 
 ROUNDED = tl.constexpr(gl.NVMMASharedLayout(128, 16))
-# Triton 3.9 has only the first name, and 3.6 only the second.
-_SHARED = gl.shared_memory_descriptor
-reinterpret = getattr(_SHARED, "reinterpret", None) or _SHARED._reinterpret
 
 
 class Tiling(NamedTuple):
