@@ -2,18 +2,21 @@
 
 import copy
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import transformer_engine.pytorch as te
-from support import relative_error
-from support.attention import offsets
+from support import DEVICE, relative_error
+from support.attention import leaves, offsets
 from support.modules import ERROR, flat, step
 from support.ranks import run_ranks
 from support.reference import randomized
 from support.steps import RECIPES
+from transformer_engine.engine.attention import context_parallel
 from transformer_engine.pytorch.attention import DotProductAttention
 
 COMM_TYPES = "p2p", "all_gather", "a2a"
@@ -41,9 +44,10 @@ CASES = [
 ]
 
 
-def _share(lengths):
+def _share(lengths, group=None):
     """This rank's positions among sequences of those lengths."""
-    size, rank = dist.get_world_size(), dist.get_rank()
+    group = group or dist.group.WORLD
+    size, rank = group.size(), group.rank()
     sequences = torch.arange(sum(lengths)).split(lengths)
     return torch.cat([s.tensor_split(2 * size)[c] for s in sequences for c in (rank, -1 - rank)])
 
@@ -136,6 +140,80 @@ def _delayed_fp8_attention():
 
 def test_ranks_agree_on_attentions_delayed_scale():
     assert run_ranks(2, _delayed_fp8_attention) == [448 / 7] * 2
+
+
+class ThreadGroup:
+    """Threads as ranks, which lets them share one GPU. Its methods stand in for collectives."""
+
+    def __init__(self, size):
+        self.barrier, self.posted = threading.Barrier(size, timeout=300), [None] * size
+        self.local = threading.local()
+
+    def size(self):
+        return len(self.posted)
+
+    def rank(self):
+        return self.local.rank
+
+    def _everyones(self, own):
+        self.posted[self.rank()] = own.clone()
+        self.barrier.wait()
+        posted = list(self.posted)
+        self.barrier.wait()
+        return posted
+
+    def all_to_all_single(self, out, own, group):
+        out.copy_(torch.stack([each[self.rank()] for each in self._everyones(own)]))
+
+    def all_gather(self, outs, own, group):
+        outs[:] = self._everyones(own)
+
+    def reduce_scatter(self, out, parts, group):
+        out.copy_(sum(self._everyones(torch.stack(parts)))[self.rank()])
+
+    def start_shift(self, own, group):
+        return self._everyones(own)[self.rank() - 1], []
+
+
+@pytest.mark.filterwarnings("ignore:fp8_dpa has no FP8 kernel for this GPU")
+@pytest.mark.parametrize("comm_type", COMM_TYPES)
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_the_devices_kernels_serve_four_ranks(comm_type, packed, in_fp8, monkeypatch):
+    """In 16 bits and in FP8, with a window, the error is that of one device's kernels."""
+    group, lengths = ThreadGroup(4), [1096, 0, 328] if DEVICE == "cuda" else [48, 0, 16]
+    for name in ("all_to_all_single", "all_gather", "reduce_scatter"):
+        monkeypatch.setattr(context_parallel.dist, name, getattr(group, name))
+    monkeypatch.setattr(context_parallel.collectives, "start_shift", group.start_shift)
+    lengths, call = (lengths, dict(cu_seqlens_q=offsets(lengths))) if packed else (lengths[:1], {})
+    tokens = (sum(lengths),) + (2,) * (not packed)
+    *qkv, dy = leaves(*[(*tokens, n, 128) for n in (8, 4, 4, 8)], dtype=torch.bfloat16)
+    options = dict(qkv_format="thd", attn_mask_type="padding_causal") if packed else {}
+
+    def run(tensors, dy, recipe, cp_group=None):
+        attention = DotProductAttention(8, 128, 4, window_size=(lengths[0] // 2, 0), **options)
+        attention.cp_group, attention.cp_comm_type = cp_group, comm_type
+        tensors = [each.detach().requires_grad_() for each in tensors]
+        with te.autocast(recipe is not None, recipe=recipe):
+            out = attention(*tensors, **call)
+        return out, *torch.autograd.grad(out, tensors, dy.flatten(-2))
+
+    recipe = RECIPES["current"](fp8_dpa=True) if in_fp8 else None
+    exact, whole = run([t.double() for t in qkv], dy.double(), None), run(qkv, dy, recipe)
+
+    def on_rank(rank):
+        group.local.rank = rank
+        share = _share(lengths, group)
+        with torch.autograd.set_multithreading_enabled(False):
+            own = run([each[share] for each in qkv], dy[share], recipe, group)
+        return [
+            relative_error(part, wanted[share]) / relative_error(one[share], wanted[share])
+            for part, one, wanted in zip(own, whole, exact)
+        ]
+
+    with ThreadPoolExecutor(4) as pool:
+        ratios = [*itertools.chain(*pool.map(on_rank, range(4)))]
+    assert min(ratios) > 0.5 and max(ratios) < (1.2 if in_fp8 else 2), ratios
 
 
 def _dropout(comm_type):
