@@ -26,7 +26,22 @@ def attend_in_fp8(layout, size, x):
     y.backward(y.detach())
 
 
-FP8_STOPS = {
+def cast_around_attention(x):
+    """RoPE and attention's forward kernel write their results in FP8."""
+    batch, tokens, width = x.shape
+    x = x.flatten(0, 1)[:, : width // 16 * 16].clone().requires_grad_()
+    layer = te.MultiheadAttention(
+        x.shape[1], 2, 64, 0.0, num_gqa_groups=1, bias=False, params_dtype=x.dtype, device=x.device,
+        qkv_format="thd", attn_mask_type="padding_causal",
+    )  # fmt: skip
+    angles = te.RotaryPositionEmbedding(64)(tokens).to(x.device)
+    ends = torch.arange(batch + 1, device=x.device, dtype=torch.int32) * (tokens - 1)
+    with te.autocast(recipe=DelayedScaling(fp8_dpa=True)):
+        y = layer(x, rotary_pos_emb=angles, cu_seqlens_q=ends)
+    y.backward(y.detach())
+
+
+FP8_STOPS = {"cast_around_attention": cast_around_attention} | {
     f"attend_in_fp8_{layout}": functools.partial(attend_in_fp8, layout, size)
     for layout, size in (("dense", 128), ("padded", 128), ("packed", 64))
 }

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.attention import attention, choice, sdpa
+from ...kernels.attention.fp8 import is_native, new_results
 from ...kernels.attention.fp8_codes import Codes
 from ...kernels.attention.terms import NO_LOGIT, Rule, heads_third
 from ...kernels.launch import trace
@@ -16,6 +17,7 @@ from ..stages import lazy
 from ..stages.lazy import Value
 from ..stages.stage import Backward, Forward, Setup, Stage
 from . import fp8, masks
+from .heads import for_casts
 from .masks import AttentionInputs
 
 _NOT_SAVED = masks.NO_OFFSETS | masks.NO_SCALES
@@ -57,7 +59,10 @@ class Attention(Stage):
         return [t[None] if t.dim() == 3 else t for t in tensors]
 
     def forward(self, setup: Setup, module: ModuleInputs | None, *values: Any) -> Forward:
-        rule, tensors = self.rule, [lazy.tensor(each) for each in values]
+        policy = None if "pages" in self.names else setup.policy.attention  # a cache's are rounded
+        tensors, rotations = ([], {}) if policy is None else for_casts(values[:3])
+        tensors += [lazy.tensor(each) for each in values[len(tensors) :]]
+        rule, waits = self.rule, False
         given = AttentionInputs(**dict(zip(self.names, tensors[3:])))
         if given.pages is None:
             masks.check_heads(tensors[0], tensors[1], tensors[2], self.heads, rule)
@@ -65,7 +70,6 @@ class Attention(Stage):
         extras, hidden_queries = masks.extras_of(given, q, k, rule, self.is_self)
         # A library's dropout and flash's backward pass need its own state, which only eager code
         # can save: the compiler has to know what is saved before the choice is made.
-        policy = None if "pages" in self.names else setup.policy.attention  # a cache's are rounded
         library = None if setup.compiled or policy else choice.library(q, k, v, extras, rule)
         qkv: Any = tuple(tensors[:3])
         if library and (rule.dropout or library[0] != "cudnn"):
@@ -78,13 +82,23 @@ class Attention(Stage):
                 out, lse, peaks = attention.forward(q, k, v, extras, rule)
             else:
                 own_scales = tuple(getattr(given, n) for n in self.names if n in masks.NO_SCALES)
-                qkv = fp8.encode(policy, module, (q, k, v), extras.spans, rule, own_scales)
-                out, lse, peaks = fp8.forward(module, qkv, q, extras, rule)
+                qkv = fp8.encode(
+                    policy, module, (q, k, v), extras.spans, rule, own_scales, rotations
+                )
+                # Only a delayed scale lets the kernel cast its output for the next GEMM.
+                waits = setup.policy.input.scaling == "given" and hidden_queries is None
+                if waits := waits and is_native(qkv, q.dtype, extras, rule):
+                    (out, lse), peaks = new_results(qkv, q.dtype, rule), None
+                else:
+                    out, lse, peaks = fp8.forward(module, qkv, q, extras, rule)
         y = lazy.shaped(out, (*tensors[0].shape[:-2], q.shape[2] * v.shape[3]))
         if hidden_queries is not None:
             pointwise.zero_rows(y, self._rows(hidden_queries), in_place=True)
         made = given._replace(spans=extras.spans, seed=extras.seed, **_NOT_SAVED)
         saved = self.Saved(qkv, y, lse, made, library, state)
+        if waits:
+            work = qkv, out, lse, extras, rule
+            return Forward((fp8.Attended(y.shape, y.dtype, y, module, work),), saved)
         if peaks is None:
             return Forward((y,), saved)
         return Forward(

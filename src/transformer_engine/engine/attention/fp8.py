@@ -1,14 +1,15 @@
 """FP8 attention under a policy: where its scales come from, and where its amaxes go."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from ...kernels.attention import fp8, fp8_codes
 from ...kernels.attention.fp8_codes import Codes, Scaling
+from ...kernels.attention.rope import Rotation
 from ...kernels.attention.terms import Extras, Rule
-from ...kernels.cast.formats import NO_SCALE, ScaleRef
+from ...kernels.cast.formats import NO_SCALE, Operand, ScaleRef
 from ..quantization import attention_state as slots
 from ..quantization.module_inputs import ModuleInputs
 from ..quantization.policy import AttentionPolicy
@@ -26,6 +27,7 @@ def _refs(module: ModuleInputs | None, *wanted: tuple[str, int]) -> list[ScaleRe
 def encode(
     policy: AttentionPolicy, module: ModuleInputs | None, heads: Sequence[Tensor],
     spans: Tensor | None, rule: Rule, own_scales: tuple[Tensor, ...] = (),
+    rotations: Mapping[int, Rotation] = {},
 ) -> Codes:  # fmt: skip
     """`own_scales` are those of FP8 inputs, which are then not rounded a second time.
 
@@ -33,15 +35,38 @@ def encode(
     """
     (ref,) = _refs(module if policy.is_delayed else None, slots.QKV)
     scaling = Scaling(own_scales if policy.backward else (), ref.scale, policy.epsilon)
-    return fp8_codes.encode(heads, spans, rule, scaling, ref.amax)
+    return fp8_codes.encode(heads, spans, rule, scaling, ref.amax, rotations)
+
+
+def _forward_amaxes(module: ModuleInputs | None) -> fp8.Amaxes:
+    return fp8.Amaxes(None, *(ref.amax for ref in _refs(module, slots.OUTPUT, slots.WEIGHTS)))
 
 
 def forward(
     module: ModuleInputs | None, codes: Codes, like: Tensor, extras: Extras, rule: Rule
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """As the kernels' `attention.forward`. The output has the dtype of `like`."""
-    output, weights = _refs(module, slots.OUTPUT, slots.WEIGHTS)
-    return fp8.forward(codes, like.dtype, extras, rule, fp8.Amaxes(None, output.amax, weights.amax))
+    return fp8.forward(codes, like.dtype, extras, rule, _forward_amaxes(module))
+
+
+class Attended(lazy.EncodesRows):
+    """Of the output, which is yet to be written, its module, and what `fp8.fill_results` takes."""
+
+    def tensor(self) -> Tensor:
+        """The very tensor that attention saves, so that autograd sees any change to it."""
+        y = self.like()
+        self.encode_rows(None, NO_SCALE)
+        return y
+
+    def matrix(self, addend: Tensor | None = None) -> Tensor:
+        return lazy.tensor(lazy.matrix(self.tensor()), addend)
+
+    def like(self) -> Tensor:
+        return self.inputs[0]
+
+    def encode_rows(self, row: Operand | None, scale_ref: ScaleRef) -> None:
+        _, module, (codes, out, lse, extras, rule) = self.take()
+        fp8.fill_results(codes, out, lse, extras, rule, _forward_amaxes(module), row, scale_ref)
 
 
 def backward(

@@ -3,6 +3,7 @@
 Packed tokens have no batch dimension. The kernels see them as a batch of one.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor
 
 from ...kernels.attention import rope
-from ...kernels.attention.rope import Angles, CosSin, Positions, QKVLayout
+from ...kernels.attention.rope import Angles, CosSin, Positions, QKVLayout, Rotation
+from ...kernels.cast.formats import Operand, ScaleRef
+from ...kernels.launch.backend import fp8_chip_of, kernel_reads
 from ..stages import lazy
 from ..stages.lazy import Value
 from ..stages.stage import Backward, Forward, Setup, Stage, check_width
@@ -26,6 +29,66 @@ def _positions(cu_seqlens: Tensor | None) -> Positions:
 
 def _table(cos: Tensor, sin: Tensor) -> CosSin:
     return CosSin(lazy.matrix(cos), lazy.matrix(sin))
+
+
+def _can_cast(*tensors: Tensor) -> bool:
+    return kernel_reads(*tensors) and fp8_chip_of(tensors[0]) is not None
+
+
+class Rotated(lazy.Lazy):
+    """Of heads that are yet to be rotated, so that FP8 attention can have them written in FP8.
+
+    Its inputs are a tensor of its shape, a `Rotation`, which of that one's results it is, and a
+    dict that those results share, in case one of them is wanted in high precision.
+    """
+
+    def tensor(self) -> Tensor:
+        _, rotation, which, written = self.take()
+        x, layout, angles, _, positions = rotation
+        if not layout.groups:
+            form = layout.interleaved_pairs, layout.sequence_dim, positions
+            return lazy.shaped(rope.rotate(x, angles, *form), self.shape)
+        if not written:
+            written.update(enumerate(rope.split_qkv(*rotation)))
+        return lazy.shaped(written.pop(which), self.shape)
+
+    def matrix(self, addend: Tensor | None = None) -> Tensor:
+        return lazy.tensor(lazy.matrix(self.tensor()), addend)
+
+
+def for_casts(values: Sequence[Value]) -> tuple[list[Tensor], dict[int, Rotation]]:
+    """The `heads` and `rotations` that `fp8_codes.encode` takes, from q, k and v."""
+    heads, rotations = [], {}
+    sources = [each.inputs[1] if isinstance(each, Rotated) else None for each in values]
+    is_joint = sources[0] is sources[1] is sources[2]
+    for which, (value, rotation) in enumerate(zip(values, sources)):
+        if isinstance(value, Rotated) and rotation and (is_joint or not rotation.layout.groups):
+            like, rotations[which], *_ = value.take()
+            heads.append(like)
+        else:
+            heads.append(lazy.tensor(value))
+    return heads, rotations
+
+
+class Merged(lazy.EncodesRows):
+    """Of the gradients of q, k and v, and the other arguments of `rope.merge_qkv`."""
+
+    def matrix(self, addend: Tensor | None = None) -> Tensor:
+        grads, *rest = self.take()
+        return lazy.tensor(lazy.matrix(rope.merge_qkv(*grads, *rest)), addend)
+
+    def like(self) -> Tensor | None:
+        return self.inputs[0][0] if _can_cast(*self.inputs[0]) else None
+
+    def encode_rows(self, row: Operand, scale_ref: ScaleRef) -> None:
+        grads, layout, q_angles, k_angles, positions = self.take()
+        rope.encode_merged(grads, layout, q_angles, k_angles, positions, row, scale_ref)
+
+
+def _views(qkv: Tensor, layout: QKVLayout) -> Sequence[Tensor]:
+    """Q, K and V, if they lie one after another."""
+    counts = layout.heads, layout.groups, layout.groups
+    return qkv.reshape(*qkv.shape[:-1], sum(counts), layout.head_dim).split(counts, -2)
 
 
 @dataclass(frozen=True)
@@ -50,21 +113,26 @@ class SplitHeads(Stage):
             or q_angles is not None
             or (interleaved and heads > groups)
         ):
-            qkv = _batched(qkv.contiguous(), 3)
-            angles = self._angles(q_angles, k_angles)
-            parts = rope.split_qkv(qkv, layout, *angles, _positions(cu_seqlens))
+            qkv, angles = qkv.contiguous(), self._angles(q_angles, k_angles)
+            rotation = Rotation(_batched(qkv, 3), layout, *angles, _positions(cu_seqlens))
+            if setup.policy.attention and not self.copies and qkv.numel() and _can_cast(qkv):
+                written: dict[int, Tensor] = {}
+                views = enumerate(_views(qkv, layout))
+                heads_of = [Rotated(t.shape, t.dtype, t, rotation, i, written) for i, t in views]
+                return Forward(tuple(heads_of), tensors)
+            parts = rope.split_qkv(*rotation)
             return Forward(tuple(lazy.shaped(t, (*tokens, *t.shape[2:])) for t in parts), tensors)
         if interleaved:
             return Forward(qkv.reshape(*tokens, heads, 3, size).unbind(-2), tensors)
-        counts = heads, groups, groups
-        return Forward(qkv.reshape(*tokens, sum(counts), size).split(counts, -2), tensors)
+        return Forward(tuple(_views(qkv, layout)), tensors)
 
     def backward(self, setup: Setup, module: None, saved: Any, *grads: Value) -> Backward:
         q_angles, k_angles, cu_seqlens = saved
-        dq, dk, dv = (_batched(lazy.tensor(grad), 4) for grad in grads)
-        layout, positions = QKVLayout(*self.layout), _positions(cu_seqlens)
-        dqkv = rope.merge_qkv(dq, dk, dv, layout, *self._angles(q_angles, k_angles), positions)
-        return Backward((lazy.shaped(dqkv, (*grads[0].shape[:-2], dqkv.shape[2])),))
+        parts = tuple(_batched(lazy.tensor(grad), 4) for grad in grads)
+        heads, groups, size, *_ = layout = QKVLayout(*self.layout)
+        shape = *grads[0].shape[:-2], (heads + 2 * groups) * size
+        rest = layout, *self._angles(q_angles, k_angles), _positions(cu_seqlens)
+        return Backward((Merged(shape, parts[0].dtype, parts, *rest),))
 
 
 @dataclass(frozen=True)
@@ -75,23 +143,29 @@ class Rotate(Stage):
     sequence_dim: int
     cos_sin: bool = False  # it takes each token's cosines and sines in place of those two
 
-    def _turned(self, x: Value, angles: Any, cu_seqlens: Any, back: bool) -> Tensor:
+    def _turned(self, x: Tensor, angles: Any, cu_seqlens: Any, back: bool, waits: bool) -> Value:
         if self.cos_sin:
             angles, cu_seqlens = _table(angles, cu_seqlens), None
-        heads, positions = _batched(lazy.tensor(x), 4), _positions(cu_seqlens)
+        heads, positions = _batched(x, 4), _positions(cu_seqlens)
         if heads.is_meta:
             return heads.new_empty(x.shape)
+        if waits and x.is_contiguous() and x.numel() and _can_cast(x):
+            form = heads.shape[2], 0, heads.shape[3], False, self.interleaved, self.sequence_dim
+            rotation = Rotation(heads, QKVLayout(*form), angles, None, positions)
+            return Rotated(x.shape, x.dtype, x, rotation, 0, None)
         y = rope.rotate(heads, angles, self.interleaved, self.sequence_dim, positions, back)
         return lazy.shaped(y, x.shape)
 
     def forward(
         self, setup: Setup, module: None, x: Value, angles: Tensor, cu_seqlens: Tensor | None = None
     ) -> Forward:
-        return Forward((self._turned(x, angles, cu_seqlens, False),), (angles, cu_seqlens))
+        waits = setup.policy.attention is not None
+        y = self._turned(lazy.tensor(x), angles, cu_seqlens, False, waits)
+        return Forward((y,), (angles, cu_seqlens))
 
     def backward(self, setup: Setup, module: None, saved: Any, dy: Value) -> Backward:
         angles, cu_seqlens = saved
-        return Backward((self._turned(dy, angles, cu_seqlens, True),))
+        return Backward((self._turned(lazy.tensor(dy), angles, cu_seqlens, True, False),))
 
 
 @dataclass(frozen=True)

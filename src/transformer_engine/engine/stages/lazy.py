@@ -15,7 +15,7 @@ from ... import _torch_private as private
 from ...kernels.cast import cast, norm
 from ...kernels.cast import grouped as grouped_casts
 from ...kernels.cast.cast import Prologue
-from ...kernels.cast.formats import CastSpec, Encoded, ScaleRef
+from ...kernels.cast.formats import CastSpec, Encoded, Operand, ScaleRef
 from ...kernels.gemm import fused, grouped
 from ...kernels.gemm.gemm import gemm
 from ...kernels.launch.tables import Groups
@@ -43,6 +43,9 @@ class Lazy:
     def matrix(self, addend: Tensor | None = None) -> Tensor:
         """Write it in high precision, plus `addend`, with all but its last dimension flattened."""
         raise NotImplementedError
+
+    def tensor(self) -> Tensor:
+        return shaped(self.matrix(), self.shape)
 
     def encode(self, spec: CastSpec, scale_ref: ScaleRef) -> Encoded:
         return cast.cast(self.matrix(), spec, scale_ref)
@@ -77,6 +80,8 @@ def tensor(value: Value, addend: Tensor | None = None) -> Tensor:
     """The value in high precision, plus `addend`."""
     if isinstance(value, Tensor):
         return value if addend is None else pointwise.add(value, addend)
+    if addend is None and isinstance(value, Lazy):
+        return value.tensor()
     return shaped(value.matrix(None if addend is None else matrix(addend)), value.shape)
 
 
@@ -105,6 +110,31 @@ def source_of(value: Value) -> Source | None:
 
 def with_width(shape: Sequence[int], width: int) -> tuple[int, ...]:
     return (*shape[:-1], width)
+
+
+class EncodesRows(Lazy):
+    """Its GPU kernel can cast the rows that it makes, under a scale that is known beforehand.
+
+    The columns are then a transpose of those bytes, which is half as much to read.
+    """
+
+    def like(self) -> Tensor | None:
+        """A tensor on its device, if its kernel will run."""
+        raise NotImplementedError
+
+    def encode_rows(self, row: Operand, scale_ref: ScaleRef) -> None:
+        raise NotImplementedError
+
+    def encode(self, spec: CastSpec, scale_ref: ScaleRef) -> Encoded:
+        scheme, rows, cols = spec.scheme, math.prod(self.shape[:-1]), self.shape[-1]
+        is_known = scheme.scaling == "given" and scheme.inf_to_nan and scale_ref.seed is None
+        if not is_known or spec.sums or cols % 16 or not rows or (like := self.like()) is None:
+            return super().encode(spec, scale_ref)
+        row = cast.per_tensor(CastSpec(scheme), rows, cols, like).row
+        assert row is not None
+        del like
+        self.encode_rows(row, scale_ref)
+        return Encoded(row if spec.row else None, cast.transposed(row, cols) if spec.col else None)
 
 
 class LazyGemm(Lazy):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..cast import cast, codec
+from ..cast.formats import NO_SCALE, Operand, ScaleRef
 from ..launch import flops, trace
 from ..launch.backend import chip_of
 from . import attention, counting, fp8_codes, gpu
@@ -72,7 +73,8 @@ def note_emulation(like: Tensor, obstacle: str) -> None:
         _warn(obstacle)
 
 
-def _is_native(codes: Codes, dtype: torch.dtype, extras: Extras, rule: Rule) -> bool:
+def is_native(codes: Codes, dtype: torch.dtype, extras: Extras, rule: Rule) -> bool:
+    """Whether Hopper's kernels take this call. If not, it warns."""
     if not (codes.q.numel() and codes.k.numel()):
         return False
     if obstacle := _obstacle(codes, dtype, extras, rule):
@@ -107,22 +109,36 @@ def forward(
     codes: Codes, dtype: torch.dtype, extras: Extras, rule: Rule, amaxes: Amaxes = NO_AMAXES
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """As `attention.forward`. The output is in `dtype`."""
-    if not _is_native(codes, dtype, extras, rule):
+    if not is_native(codes, dtype, extras, rule):
         q, k, v = fp8_codes.decode(codes, dtype, rule)
         results = attention.forward(q, k, v, extras, rule)
         record(amaxes.results, results[0])
         record_weights(amaxes.softmax)
         return results
+    out, lse = new_results(codes, dtype, rule)
+    fill_results(codes, out, lse, extras, rule, amaxes)
+    return out, lse, None
+
+
+def new_results(codes: Codes, dtype: torch.dtype, rule: Rule) -> tuple[Tensor, Tensor]:
+    """Room for the output and the log-sum-exp, for a call that `is_native`."""
     q = heads_third(codes.q, rule)
-    if flops.tally.is_open:
-        k, v = heads_third(codes.k, rule), heads_third(codes.v, rule)
-        counting.note(q, k, v, extras, rule, backward=False)
     out = (q.new_zeros if rule.packed else q.new_empty)(q.shape, dtype=dtype)
     lse = q.new_empty(codes.q.shape[:3], dtype=torch.float32)
-    if rule.packed:
-        lse.fill_(NO_LOGIT)
-    gpu.fp8_forward.forward(codes, out, lse, extras, rule, amaxes.results, amaxes.softmax)
-    return out, lse, None
+    return out, lse.fill_(NO_LOGIT) if rule.packed else lse
+
+
+def fill_results(
+    codes: Codes, out: Tensor, lse: Tensor, extras: Extras, rule: Rule, amaxes: Amaxes,
+    row: Operand | None = None, scale_ref: ScaleRef = NO_SCALE,
+) -> None:  # fmt: skip
+    """Run Hopper's forward kernel. It also casts the output to any `row`, under a given scale."""
+    if flops.tally.is_open:
+        q, k, v = (heads_third(each, rule) for each in codes[:3])
+        counting.note(q, k, v, extras, rule, backward=False)
+    if row is not None and rule.packed:
+        row.data.zero_()
+    gpu.fp8_forward.forward(codes, out, lse, extras, rule, *amaxes[1:], row, scale_ref)
 
 
 def backward(
@@ -131,7 +147,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:  # fmt: skip
     """As `attention.backward`. Unless it is `in_fp8`, nothing more is rounded."""
     spans = extras.spans
-    if not (in_fp8 and _is_native(codes, out.dtype, extras, rule)):
+    if not (in_fp8 and is_native(codes, out.dtype, extras, rule)):
         q, k, v = fp8_codes.decode(codes, out.dtype, rule)
         if in_fp8:
             grad = fp8_codes.rounded_gradient(grad, spans, rule, amaxes.operands)

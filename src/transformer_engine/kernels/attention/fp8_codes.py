@@ -4,7 +4,7 @@ Scales are powers of 2, unless a quantized tensor brings its own. So a code's va
 16 bits, and a larger amax changes no value but those that it makes subnormal.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from ..cast.formats import E4M3, Scheme
 from ..launch import trace
 from ..launch.backend import fp8_chip_of
 from . import gpu
+from .rope import Rotation
 from .terms import Rule, heads_first, heads_third, sizes
 
 #: The least amax of a head, and of a row of the gradient. Products of their scales stay normal.
@@ -83,11 +84,29 @@ def _encode_reference(
         out.copy_(_rounded(x, 1 / codes.scales[i, :, None, None, None]).flatten(1, 2))
 
 
+def _encode_on_gpu(
+    heads: Sequence[Tensor], codes: Codes, spans: Tensor | None, rule: Rule, scaling: Scaling,
+    amax: Tensor | None, rotations: Mapping[int, Rotation],
+) -> None:  # fmt: skip
+    measures = not scaling.own and scaling.given is None
+    measured = codes.scales.new_zeros(codes.scales.shape) if measures else None
+    is_joint = 0 in rotations and rotations[0].layout.groups > 0
+    for which in range(1 if is_joint else 3):
+        encode = gpu.rope.encode if which in rotations else gpu.fp8_casts.encode
+        source = rotations.get(which, heads[which])
+        for writes in (False, True) if measures else (True,):
+            encode(source, codes, which, spans, rule, scaling, measured, amax, writes)
+
+
 def encode(
     heads: Sequence[Tensor], spans: Tensor | None, rule: Rule, scaling: Scaling,
-    amax: Tensor | None = None,
+    amax: Tensor | None = None, rotations: Mapping[int, Rotation] = {},
 ) -> Codes:  # fmt: skip
-    """Encode q, k and v. `amax` is raised to the largest magnitude among them."""
+    """Encode q, k and v. `amax` is raised to the largest magnitude among them.
+
+    On a GPU, one of `rotations` makes the tensor at its place, or all three if it has groups.
+    Those of `heads` then give only their shapes.
+    """
     shapes = [sizes(each, rule) for each in heads]
     q, k, v = (heads[0].new_empty((b, h, n, d), dtype=E4M3) for b, n, h, d in shapes)
     codes = Codes(q, k, v, q.new_empty((3, k.shape[1]), dtype=torch.float32))
@@ -95,7 +114,7 @@ def encode(
     if q.is_meta:
         return codes
     if fp8_chip_of(q) and q.numel() and k.numel():
-        gpu.fp8_casts.encode(heads, codes, spans, rule, scaling, amax)
+        _encode_on_gpu(heads, codes, spans, rule, scaling, amax, rotations)
     else:
         trace.call_opaque(_encode_reference, tuple(heads), codes, spans, rule, scaling, amax)
     return codes

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..cast.formats import Operand, ScaleRef
 from ..launch import backend
 from . import gpu
 
@@ -53,6 +54,16 @@ class CosSin(NamedTuple):
 
 
 Angles = torch.Tensor | CosSin
+
+
+class Rotation(NamedTuple):
+    """The arguments of `split_qkv`, for a cast to read. With no groups, `qkv` has only one kind."""
+
+    qkv: torch.Tensor
+    layout: QKVLayout
+    q_angles: Angles | None
+    k_angles: Angles | None
+    positions: Positions = _IN_ORDER
 
 
 def are_valid(cu_seqlens: torch.Tensor, tokens: int, cp_size: int) -> torch.Tensor:
@@ -214,3 +225,17 @@ def merge_qkv(
         ):
             view.copy_(reference(part, angles, *form, transpose=True).reshape(view.shape))
     return dqkv
+
+
+def encode_merged(
+    grads: Heads,
+    layout: QKVLayout,
+    q_angles: Angles | None,
+    k_angles: Angles | None,
+    positions: Positions,
+    row: Operand,
+    scale_ref: ScaleRef,
+) -> None:
+    """Cast `merge_qkv`'s result to `row` as it is made, on a GPU and under a given scale."""
+    cast = gpu.rope.Cast(row.scale, scale_ref.scale, amax=scale_ref.amax)
+    gpu.rope.move(row.data, *grads, layout, q_angles, k_angles, positions, True, True, cast)

@@ -6,7 +6,6 @@ reads a copy in tiles of [channels, tokens]. Each sequence starts a tile there, 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +80,19 @@ def _largest_norm(rows: tl.tensor) -> tl.tensor:
     return tl.sqrt(scales.amax_of(tl.sum(rows * rows, 1), 0))
 
 
+@triton.jit
+def inverse_scale(
+    given: tl.tensor, measured: tl.tensor, at: tl.tensor, EPSILON: tl.constexpr
+) -> tl.tensor:
+    """From a delayed scale, or without one from the amaxes `at` these places of `measured`."""
+    if given is not None:
+        power = tl.load(given).to(tl.int32, bitcast=True) & 0x7F800000
+        scale = power.to(tl.float32, bitcast=True)
+    else:
+        scale = scales.scale_from(tl.load(measured + at), 448.0, True, EPSILON, scales.FLOAT_MAX)
+    return scales.divide(1.0, scale)
+
+
 @kernel
 @triton.jit
 def _encode_heads(
@@ -100,40 +112,33 @@ def _encode_heads(
     else:
         if own is not None:
             inverse = tl.load(own)
-        elif given is not None:
-            power = tl.load(given).to(tl.int32, bitcast=True) & 0x7F800000
-            inverse = scales.divide(1.0, power.to(tl.float32, bitcast=True))
         else:
-            largest = tl.load(measured + head // group)
-            scale = scales.scale_from(largest, 448.0, True, EPSILON, scales.FLOAT_MAX)
-            inverse = scales.divide(1.0, scale)
+            inverse = inverse_scale(given, measured, head // group, EPSILON)
         if (tl.program_id(0) < heads) & (head % group == 0):
             tl.store(inverses + head // group, inverse)
         if amax is not None:
             scales.record(amax, scales.amax_of(values, None))
-        scaled = values * scales.divide(1.0, inverse) + values * 0.0  # an inf becomes NaN
         at = ((batch * heads + head).to(tl.int64) * tokens + rows) * WIDTH
-        tiles.store_rows(codes + at, real, scaled, WIDTH)
+        tiles.store_rows(
+            codes + at, real, scales.scaled(values, scales.divide(1.0, inverse)), WIDTH
+        )
 
 
 def encode(
-    heads: Sequence[Tensor], codes: Codes, spans: Tensor | None, rule: Rule, scaling: Scaling,
-    amax: Tensor | None,
+    x: Tensor, codes: Codes, which: int, spans: Tensor | None, rule: Rule, scaling: Scaling,
+    measured: Tensor | None, amax: Tensor | None, writes: bool,
 ) -> None:  # fmt: skip
-    measures = not scaling.own and scaling.given is None
-    measured = codes.scales.new_zeros(codes.scales.shape) if measures else None
-    for i, x in enumerate(heads):
-        batch, count, tokens, width = codes[i].shape
-        rows = 128 if width <= 64 else 64 if width <= 256 else 8
-        slots, source = slot_count(tokens, rows, spans, rule), strided(x, rule)
-        for out in (None, codes[i]) if measures else (codes[i],):
-            _encode_heads(
-                (batch * count * slots,), *source, out, codes.scales[i],
-                scaling.own[i] if scaling.own else None, scaling.given,
-                None if measured is None else measured[i], amax, *span_arguments(spans),
-                tokens, count, count // codes.k.shape[1], slots,
-                width, rows, i > 0, rule.packed, scaling.epsilon,
-            )  # fmt: skip
+    """One pass over q, k or v. Unless it `writes` the codes, it raises a row of `measured`."""
+    batch, count, tokens, width = codes[which].shape
+    rows = 128 if width <= 64 else 64 if width <= 256 else 8
+    slots = slot_count(tokens, rows, spans, rule)
+    _encode_heads(
+        (batch * count * slots,), *strided(x, rule), codes[which] if writes else None,
+        codes.scales[which], scaling.own[which] if scaling.own else None, scaling.given,
+        None if measured is None else measured[which], amax, *span_arguments(spans),
+        tokens, count, count // codes.k.shape[1], slots,
+        width, rows, which > 0, rule.packed, scaling.epsilon,
+    )  # fmt: skip
 
 
 @kernel

@@ -18,6 +18,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ...cast.formats import Operand, ScaleRef
 from ...cast.gpu import scales
 from ...launch.gpu.launcher import Count, Pointer, Real, Scalars, Stride, Tiles, kernel
 from ...launch.gpu.warps import load_tile, new_barriers, next_stage, start_product
@@ -72,7 +73,8 @@ def _added(sums: tl.tensor, change: tl.tensor, part: tl.tensor) -> tl.tensor:
 @gluon.jit
 def _consumer(
     ring: tl.tuple, ones: tl.tensor, work: tl.tuple, band: tl.tuple, target: tl.tuple,
-    terms: tl.tuple, hidden: tl.tensor, sink: tl.tensor, amax: tl.tensor, WHICH: tl.constexpr,
+    terms: tl.tuple, hidden: tl.tensor, sink: tl.tensor, amax: tl.tensor, cast: tl.tuple,
+    WHICH: tl.constexpr,
 ) -> None:  # fmt: skip
     q_tiles, k_tiles, v_tiles, ready, loaded, consumed = ring
     first, start, steps = work
@@ -118,7 +120,7 @@ def _consumer(
     result *= gl.convert_layout(share, OUT_ROWS, assert_trivial=True)[:, None]
     is_blind = gl.convert_layout(is_blind, OUT_ROWS, assert_trivial=True)[:, None]
     result = gl.where(is_blind, gl.where(is_poisoned, float("nan"), 0.0), result)
-    fp8_tiles.store_rows(result, target, first, amax)
+    fp8_tiles.store_rows(result, target, first, amax, cast)
 
 
 @kernel
@@ -129,6 +131,7 @@ def _hopper_fp8_forward(
     left: Count, right: Count, bottom_right: Count, shift: Count, scale: Real, PACKED: tl.constexpr,
     out: Pointer, out_b: Stride, out_s: Stride, out_h: Stride, lse: Scalars, sinks: Scalars,
     amax: Scalars, weights_amax: Scalars, slots: Count, key_slots: Count, cached: Count,
+    row: Pointer, row_inverse: Scalars, row_scale: Scalars, row_amax: Scalars,
 ) -> None:  # fmt: skip
     turn, batch_head = fp8_tiles.job(slots, batches * heads, cached * group)
     batch, head = batch_head // heads, batch_head % heads
@@ -153,7 +156,11 @@ def _hopper_fp8_forward(
         is_poisoned = gl.load(spans + 5 * sequence + 3) == POISON
     terms = fp8_tiles.logit_factor(q_scale, k_scale, scale), v_scale, lse + q_row, is_poisoned
     written = q_count if PACKED else queries - q_first
-    target = out + batch * out_b + head * out_h + q_first * out_s, out_s, q_count, written
+    at = batch * out_b + head * out_h + q_first * out_s
+    target, cast = (out + at, out_s, q_count, written), None
+    if row is not None:
+        cast = row + at, row_scale, row_amax
+        gl.store(row_inverse, gl.div_rn(1.0, gl.load(row_scale)), gl.program_id(0) == 0)
     if sinks is not None:
         sinks += head
     if hidden is not None:
@@ -174,9 +181,9 @@ def _hopper_fp8_forward(
     work = first, start, steps
     gl.warp_specialize(
         [
-            (_consumer, (ring, ones, work, band, target, terms, hidden, sinks, amax, 0)),
-            (_consumer, (ring, ones, work, band, target, terms, hidden, sinks, amax, 1)),
-            (_consumer, (ring, ones, work, band, target, terms, hidden, sinks, amax, 2)),
+            (_consumer, (ring, ones, work, band, target, terms, hidden, sinks, amax, cast, 0)),
+            (_consumer, (ring, ones, work, band, target, terms, hidden, sinks, amax, cast, 1)),
+            (_consumer, (ring, ones, work, band, target, terms, hidden, sinks, amax, cast, 2)),
             (_producer, ((q, k, v), ring, corners, steps)),
         ],
         [4, 4, 1],
@@ -186,9 +193,9 @@ def _hopper_fp8_forward(
 
 def forward(
     codes: Codes, out: Tensor, lse: Tensor, extras: Extras, rule: Rule,
-    amax: Tensor | None, weights_amax: Tensor | None,
+    amax: Tensor | None, weights_amax: Tensor | None, row: Operand | None, scale_ref: ScaleRef,
 ) -> None:  # fmt: skip
-    """Fill `out` and `lse`, but for the gaps of a packed batch."""
+    """Fill `out` and `lse`, but for the gaps of a packed batch. Any `row` is laid out as `out`."""
     (batch, heads, queries, width), spans, sinks = codes.q.shape, extras.spans, extras.sinks
     values = fp8_casts.transposed(codes.v, spans, rule, True)
     hidden, keys = fp8_casts.packed_mask(extras.hidden, codes), codes.k.shape[2]
@@ -199,5 +206,6 @@ def forward(
         *fp8_tiles.problem(codes, spans, hidden, rule), *fp8_casts.strided(out, rule), lse,
         None if sinks is None else sinks.contiguous(), amax, weights_amax,
         slots, fp8_casts.slot_count(keys, 128, spans, rule),
-        fp8_tiles.cached_heads(2 * keys * width), maxnreg=128,
+        fp8_tiles.cached_heads(2 * keys * width), *(row[1:3] if row else (None, None)),
+        scale_ref.scale, scale_ref.amax, maxnreg=128,
     )  # fmt: skip

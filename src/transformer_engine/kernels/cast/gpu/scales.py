@@ -42,6 +42,12 @@ def nan_where_inf(scale: tl.tensor, amax: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def scaled(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """`x * scale`, with NaN for an inf, which a conversion to FP8 would saturate and so hide."""
+    return x * scale + x * 0.0
+
+
+@triton.jit
 def record(address: tl.tensor, amax: tl.tensor) -> None:
     """Raise a stored amax. Floats that are not negative order as their bits do."""
     bits = amax.to(tl.int32, bitcast=True)
