@@ -19,13 +19,14 @@ SHAPES = (3, 43, 70), (3, 75, 160)
 #: That GEMM takes products with no activation only if they are large.
 LARGE = 3, 433, 1232
 #: Attention's rings of tiles go round more than once, at each of its three tile widths.
-LONG = (2, 650, 128), (2, 650, 160), (2, 330, 512)
+LONG = (2, 650, 96), (2, 650, 160), (2, 330, 400)
 
 if __name__ == "__main__":
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") != "1":
         sys.exit("set PYTORCH_NO_CUDA_MEMORY_CACHING=1: the caching allocator hides stray accesses")
     # With few processors, a persistent program takes several blocks and reuses its buffers.
-    backend._describe = lambda _, chip=backend._describe(0): chip._replace(processors=5)
+    chip = backend._describe(0)._replace(processors=5)
+    backend._describe = lambda _: chip
     stops = STOPS | FP8_STOPS
     for name in sys.argv[1:] or stops:
         more = [LARGE] if name.startswith("multiply") else LONG if name.startswith("attend") else []
