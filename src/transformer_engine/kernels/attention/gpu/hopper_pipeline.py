@@ -33,6 +33,8 @@ _BLOCKS_EACH = tl.constexpr(4)
 #: A program takes its next block when this many columns of the last are left to load: soon enough
 #: to hide the copy of its rows, and late enough to leave it to a program that is idle sooner.
 _NOTICE = tl.constexpr(384)
+#: In shared memory a record has a field for each lane of a warp, so that each has one writer.
+_LANES = tl.constexpr(32)
 
 
 class Buffers(NamedTuple):
@@ -70,7 +72,7 @@ def new_tiles(source: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 @gluon.jit
 def new_buffers(tiles: tl.tuple, PRODUCERS: tl.constexpr) -> Buffers:
     COUNT: tl.constexpr = tiles[0].shape[0] // 2
-    records = gl.allocate_shared_memory(gl.int32, [COUNT, RECORD], warps.VECTOR)
+    records = gl.allocate_shared_memory(gl.int32, [COUNT, _LANES], warps.VECTOR)
     posted, loaded = new_barriers(COUNT, 1), new_barriers(COUNT, 1)
     ending, finished = new_barriers(COUNT, PRODUCERS), new_barriers(COUNT, 2)
     return Buffers(records, tiles, posted, loaded, ending, finished)
@@ -107,7 +109,7 @@ def arrive(barriers: tl.tensor, place: tl.tuple) -> None:
 @gluon.jit
 def _fields() -> tl.tensor:
     """The positions in a record, all of which each thread holds."""
-    return gl.arange(0, RECORD, gl.BlockedLayout([RECORD], [32], [gl.num_warps()], [0]))
+    return gl.arange(0, _LANES, gl.BlockedLayout([_LANES], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -116,16 +118,12 @@ def _field(record: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
-def _unpack(r: tl.tensor) -> Block:
+def read_block(buffers: Buffers, buffer: tl.tuple) -> Block:
+    r = buffers.records.index(buffer[0]).load(_fields().type.layout)
     return Block(
         _field(r, 0), _field(r, 1), _field(r, 2), _field(r, 3), _field(r, 4),
         _field(r, 5), _field(r, 6), _field(r, 7), _field(r, 8), _field(r, HEAD),
     )  # fmt: skip
-
-
-@gluon.jit
-def read_block(buffers: Buffers, buffer: tl.tuple) -> Block:
-    return _unpack(buffers.records.index(buffer[0]).load(_fields().type.layout))
 
 
 @gluon.jit
@@ -186,7 +184,8 @@ def _look_up(ticket: tl.tensor, plan: tl.tuple, heads: tl.tensor, group: tl.tens
     rest -= head * chunk
     at = table + (first + gl.minimum(which, chunks - 1) * chunk + rest // width) * RECORD
     head = gl.where(which < chunks, head + rest % width, -1)
-    return gl.where(_fields() < HEAD, gl.load(at + _fields(), _fields() < HEAD), head)
+    field = gl.arange(0, _LANES, gl.BlockedLayout([1], [32], [1], [0]))
+    return gl.where(field < HEAD, gl.load(at + field, field < HEAD), head)
 
 
 @gluon.jit
@@ -217,7 +216,7 @@ def _post(
     buffers.records.index(buffer).store(record)
     warps.sync_threads()
     mbarrier.arrive(buffers.posted.index(buffer))
-    block = _unpack(record)
+    block = read_block(buffers, (buffer,))
     if block.head >= 0:
         loaded = buffers.loaded.index(buffer)
         COUNT: tl.constexpr = len(inputs)
@@ -227,16 +226,8 @@ def _post(
         for half in range(2):
             top = gl.minimum(half * HALF, block.rows)
             for i in gl.static_range(COUNT):
-                tile = buffers.tiles[i].index(2 * buffer + half)
-                _copy(
-                    inputs[i],
-                    tile,
-                    block.batch,
-                    block.head,
-                    block.row + top,
-                    block.rows - top,
-                    loaded,
-                )
+                tile, token = buffers.tiles[i].index(2 * buffer + half), block.row + top
+                _copy(inputs[i], tile, block.batch, block.head, token, block.rows - top, loaded)
         if direct is not None:
             _prefetch(direct, block)
 
