@@ -62,7 +62,7 @@ class Attention(Stage):
         policy = None if "pages" in self.names else setup.policy.attention  # a cache's are rounded
         tensors, rotations = ([], {}) if policy is None else for_casts(values[:3])
         tensors += [lazy.tensor(each) for each in values[len(tensors) :]]
-        rule, waits = self.rule, False
+        rule, is_lazy = self.rule, False
         given = AttentionInputs(**dict(zip(self.names, tensors[3:])))
         if given.pages is None:
             masks.check_heads(tensors[0], tensors[1], tensors[2], self.heads, rule)
@@ -86,8 +86,8 @@ class Attention(Stage):
                     policy, module, (q, k, v), extras.spans, rule, own_scales, rotations
                 )
                 # Only a delayed scale lets the kernel cast its output for the next GEMM.
-                waits = setup.policy.input.scaling == "given" and hidden_queries is None
-                if waits := waits and is_native(qkv, q.dtype, extras, rule):
+                is_lazy = setup.policy.input.scaling == "given" and hidden_queries is None
+                if is_lazy := is_lazy and is_native(qkv, q.dtype, extras, rule):
                     (out, lse), peaks = new_results(qkv, q.dtype, rule), None
                 else:
                     out, lse, peaks = fp8.forward(module, qkv, q, extras, rule)
@@ -96,7 +96,7 @@ class Attention(Stage):
             pointwise.zero_rows(y, self._rows(hidden_queries), in_place=True)
         made = given._replace(spans=extras.spans, seed=extras.seed, **_NOT_SAVED)
         saved = self.Saved(qkv, y, lse, made, library, state)
-        if waits:
+        if is_lazy:
             work = qkv, out, lse, extras, rule
             return Forward((fp8.Attended(y.shape, y.dtype, y, module, work),), saved)
         if peaks is None:

@@ -117,9 +117,9 @@ class SplitHeads(Stage):
             rotation = Rotation(_batched(qkv, 3), layout, *angles, _positions(cu_seqlens))
             if setup.policy.attention and not self.copies and qkv.numel() and _can_cast(qkv):
                 written: dict[int, Tensor] = {}
-                views = enumerate(_views(qkv, layout))
-                heads_of = [Rotated(t.shape, t.dtype, t, rotation, i, written) for i, t in views]
-                return Forward(tuple(heads_of), tensors)
+                views = enumerate(_views(qkv, layout))  # for their shapes, in any layout
+                later = tuple(Rotated(t.shape, t.dtype, t, rotation, i, written) for i, t in views)
+                return Forward(later, tensors)
             parts = rope.split_qkv(*rotation)
             return Forward(tuple(lazy.shaped(t, (*tokens, *t.shape[2:])) for t in parts), tensors)
         if interleaved:
@@ -143,13 +143,13 @@ class Rotate(Stage):
     sequence_dim: int
     cos_sin: bool = False  # it takes each token's cosines and sines in place of those two
 
-    def _turned(self, x: Tensor, angles: Any, cu_seqlens: Any, back: bool, waits: bool) -> Value:
+    def _turned(self, x: Tensor, angles: Any, cu_seqlens: Any, back: bool, is_lazy: bool) -> Value:
         if self.cos_sin:
             angles, cu_seqlens = _table(angles, cu_seqlens), None
         heads, positions = _batched(x, 4), _positions(cu_seqlens)
         if heads.is_meta:
             return heads.new_empty(x.shape)
-        if waits and x.is_contiguous() and x.numel() and _can_cast(x):
+        if is_lazy and x.is_contiguous() and x.numel() and _can_cast(x):
             form = heads.shape[2], 0, heads.shape[3], False, self.interleaved, self.sequence_dim
             rotation = Rotation(heads, QKVLayout(*form), angles, None, positions)
             return Rotated(x.shape, x.dtype, x, rotation, 0, None)
@@ -159,8 +159,8 @@ class Rotate(Stage):
     def forward(
         self, setup: Setup, module: None, x: Value, angles: Tensor, cu_seqlens: Tensor | None = None
     ) -> Forward:
-        waits = setup.policy.attention is not None
-        y = self._turned(lazy.tensor(x), angles, cu_seqlens, False, waits)
+        is_lazy = setup.policy.attention is not None
+        y = self._turned(lazy.tensor(x), angles, cu_seqlens, False, is_lazy)
         return Forward((y,), (angles, cu_seqlens))
 
     def backward(self, setup: Setup, module: None, saved: Any, dy: Value) -> Backward:
