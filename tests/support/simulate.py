@@ -1,7 +1,6 @@
 """Two ways to exercise the Triton kernels with no GPU: interpret them, or only compile them."""
 
 import contextlib
-import functools
 from unittest import mock
 
 import numpy as np
@@ -19,59 +18,6 @@ CHIPS = {
     100: backend.Chip(100, 3, 232448),
     120: backend.Chip(120, 3, 101376),
 }
-
-
-@functools.cache
-def _mend_interpreter():
-    """The interpreter rounds FP8 and bf16 wrongly, and multiplies bf16 bits as integers.
-
-    It also spreads a scalar comparison as integers, which Triton 3.9 then refuses as a mask.
-    """
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    dtypes = {
-        tl.float8e4nv: torch.float8_e4m3fn,
-        tl.float8e5: torch.float8_e5m2,
-        tl.bfloat16: torch.bfloat16,
-        tl.float16: torch.float16,
-        tl.float32: torch.float32,
-    }
-    bits = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
-
-    def convert(data, source, target, rounding=None):
-        source, target = dtypes[source], dtypes[target]
-        values = torch.from_numpy(np.array(data)).view(source).float()
-        if target.itemsize == 1:
-            values = values.clamp(-torch.finfo(target).max, torch.finfo(target).max)
-        return values.to(target).view(bits[target.itemsize]).numpy()
-
-    def dot(self, a, b, d, *_):
-        a, b = (convert(t.data, t.dtype.scalar, tl.float32).view(np.float32) for t in (a, b))
-        return interpreter.TensorHandle(a @ b + d.data, d.dtype.scalar)
-
-    def splat(self, kind, value, original=interpreter.InterpreterBuilder.create_splat):
-        if value.data.dtype == bool:
-            value = interpreter.TensorHandle(value.data, tl.int1)
-        return original(self, kind, value)
-
-    # It patches the language anew for each call inside a kernel, which takes a third of its time.
-    functions, patched = interpreter.InterpretedFunction, set()
-
-    def launch(self, *args, original=functions.run, **kwargs):
-        patched.clear()
-        return original(self, *args, **kwargs)
-
-    def call(self, *args, original=functions.__call__, **kwargs):
-        if self.fn.__module__ in patched:
-            return self.rewrite()(*args, **kwargs)
-        patched.add(self.fn.__module__)
-        return original(self, *args, **kwargs)
-
-    functions.run, functions.__call__ = launch, call
-    interpreter._convert_float = convert
-    interpreter.InterpreterBuilder.create_splat = splat
-    interpreter.InterpreterBuilder.create_dot = dot
 
 
 @contextlib.contextmanager
@@ -124,7 +70,9 @@ def both_ways(run):
 @contextlib.contextmanager
 def interpreted():
     """Run the Triton kernels on CPU tensors. Needs TRITON_INTERPRET=1 before Triton's import."""
-    _mend_interpreter()
+    from support import interpreter
+
+    interpreter.prepare()
     with (
         mock.patch.object(backend, "simulated", CHIPS[90]),
         np.errstate(all="ignore"),
