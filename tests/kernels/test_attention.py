@@ -1,13 +1,10 @@
 """Attention's kernels on the terms that only context parallelism sets, and on other GPUs."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
 from support import DEVICE, relative_error, simulate
+from support.compiler import run_in_compiler
 from transformer_engine.kernels.attention import attention
 from transformer_engine.kernels.attention.terms import Extras, Rule
 
@@ -41,12 +38,6 @@ def compile_widest(arch):
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the other tests compile them for this GPU")
-def test_the_widest_kernels_fit_in_shared_memory():
-    pytest.importorskip("triton")
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, __file__], env=environment, check=True, timeout=250)
-
-
-if __name__ == "__main__":
-    compile_widest(89)
-    compile_widest(90)
+@pytest.mark.parametrize("arch", [89, 90])
+def test_the_widest_kernels_fit_in_shared_memory(arch):
+    run_in_compiler(compile_widest, arch)

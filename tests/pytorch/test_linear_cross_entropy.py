@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import transformer_engine.pytorch as te
 from support import DEVICE, relative_error, simulate
 from support.allocations import Allocations
+from support.compiler import run_in_compiler
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 REDUCTIONS = "mean", "sum", "none"
@@ -207,14 +204,12 @@ def test_a_large_head_needs_one_chunk_and_one_fp32_gradient():
     assert torch.cuda.max_memory_allocated() - before < 4 * weight.numel() + (600 << 20)
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="the other tests compile them for this GPU")
-def test_the_capped_kernels_compile_for_hopper():
-    pytest.importorskip("triton")
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, __file__], env=environment, check=True, timeout=250)
-
-
-if __name__ == "__main__":
+def compile_capped():
     with simulate.compiled_only(90) as built:
         te.linear_cross_entropy(*problem(dtype=torch.bfloat16), softcap=30.0).backward()
     assert len(built) == 5
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the other tests compile them for this GPU")
+def test_the_capped_kernels_compile_for_hopper():
+    run_in_compiler(compile_capped)

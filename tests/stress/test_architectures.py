@@ -5,9 +5,7 @@ PYTHONPATH=src:tests python tests/stress/test_architectures.py 120 all
 """
 
 import importlib
-import os
 import pkgutil
-import subprocess
 import sys
 from unittest import mock
 
@@ -15,6 +13,7 @@ import pytest
 import torch
 
 from support import DEVICE, simulate
+from support.compiler import run_in_compiler
 from support.fp8_tour import FP8_STOPS
 from support.tour import STOPS
 from transformer_engine import kernels
@@ -58,9 +57,7 @@ def compile_tour(arch, every_variant):
 @pytest.mark.skipif(DEVICE == "cuda", reason="it sends CPU tensors to pretend GPUs")
 @pytest.mark.parametrize("arch", simulate.CHIPS)
 def test_each_kernel_compiles_or_is_left_out(arch):
-    pytest.importorskip("triton")
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, __file__, str(arch)], env=environment, check=True, timeout=280)
+    run_in_compiler(compile_tour, arch, False)
 
 
 if __name__ == "__main__":
