@@ -28,7 +28,7 @@ def join_a_group_of_one() -> None:
         parallel_state.initialize_model_parallel()
 
 
-def config_of(w: Workload, recipe: str | None, graphed: bool) -> TransformerConfig:
+def config_of(w: Workload, recipe: str | None, mode: str) -> TransformerConfig:
     """With every fusion that needs no other package."""
     fp8 = dict(
         fp8="hybrid", fp8_recipe=recipe, fp8_amax_history_len=1024, fp8_amax_compute_algo="max"
@@ -62,9 +62,10 @@ def config_of(w: Workload, recipe: str | None, graphed: bool) -> TransformerConf
         bias_dropout_fusion=True,
         cross_entropy_loss_fusion=True,
         cross_entropy_fusion_impl="te",
+        fp8_dot_product_attention=mode == "dpa",
         **(fp8 if recipe else {}),
         **(mixture if w.experts else {}),
-        **(graphs if graphed else {}),
+        **(graphs if mode == "graph" else {}),
     )
 
 
@@ -75,7 +76,7 @@ class MegatronTrainer(Trainer):
         join_a_group_of_one()
         model_parallel_cuda_manual_seed(0, te_rng_tracker=True)  # which CUDA graphs can draw from
         base, _, self.mode = variant.partition("+")
-        config = config_of(w, MEGATRON_RECIPES[base], self.mode == "graph")
+        config = config_of(w, MEGATRON_RECIPES[base], self.mode)
         spec = get_gpt_layer_with_transformer_engine_spec(
             w.experts or None, bool(w.experts), qk_layernorm=w.qk_norm
         )

@@ -8,7 +8,8 @@ with its output, and "peak" is the most that a step adds.
 
 The other variants are liger, torchao's tensorwise FP8, and this library under bf16, delayed,
 current, block, mxfp8 or nvfp4. All but liger take +compile. This library's also take +graph (a CUDA
-graph) or +recast (`te.recast_in_backward`).
+graph) or +recast (`te.recast_in_backward`), and the FP8 recipes take +dpa (`fp8_dpa`) where FP8
+attention has a kernel. The attention_* workloads have no linear layer, so +dpa is their only FP8.
 
 The hf_* workloads are whole models of transformers, from tokens to the loss, and this library's
 variants call `te.convert` on them. They need transformers and PEFT, and only they have a liger
@@ -182,7 +183,7 @@ def chart(results: dict[str, Rows], title: str) -> Figure:
 def usual_variants() -> list[str]:
     peers = {"liger": "liger_kernel", "torchao+compile": "torchao"}
     installed = [variant for variant, name in peers.items() if importlib.util.find_spec(name)]
-    return [*installed, "bf16", "delayed", "current", "block"]
+    return [*installed, "bf16", "delayed", "current", "block", "delayed+dpa"]
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:

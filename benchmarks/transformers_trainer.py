@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import transformer_engine.pytorch as te
-from workloads import DEVICE, RECIPES, Trainer, Workload
+from workloads import DEVICE, RECIPES, Trainer, Workload, recipe_of
 
 
 def language_model(w: Workload) -> nn.Module:
@@ -88,7 +88,8 @@ class TransformersTrainer(Trainer):
             apply_torchao(self.bare)
         elif base in RECIPES:
             te.convert(self.model, report=None)
-            self.precision = functools.partial(te.autocast, base != "bf16", recipe=RECIPES[base])
+            recipe = recipe_of(variant)
+            self.precision = functools.partial(te.autocast, base != "bf16", recipe=recipe)
         tokens = torch.randint(w.vocabulary, (64, w.batch, w.length), device=DEVICE)
         self.batches = itertools.cycle(tokens)
 

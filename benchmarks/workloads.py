@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import flex_attention as flex
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe as recipes
@@ -27,8 +28,14 @@ RECIPES = {
 }
 VARIANTS = ["torch", "torch+compile", "liger", "torchao", "torchao+compile"]
 VARIANTS += [recipe + mode for recipe in RECIPES for mode in ("", "+compile", "+graph", "+recast")]
+VARIANTS += [recipe + "+dpa" for recipe in ("delayed", "current", "block", "mxfp8")]
 #: Megatron's names for the recipes that it offers on Hopper.
 MEGATRON_RECIPES = dict(bf16=None, delayed="delayed", current="tensorwise", block="blockwise")
+
+
+def recipe_of(variant: str) -> recipes.Recipe | None:
+    base, _, mode = variant.partition("+")
+    return dataclasses.replace(RECIPES[base], fp8_dpa=True) if mode == "dpa" else RECIPES[base]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +54,13 @@ class Workload:
     top_k: int = 0
     stacked: bool = False  # experts have one 3-D weight, and their counts are on the device
     head_size: int = 0  # if it is not `hidden // heads`
+    value_size: int = 0  # of a head, if it is not that of the keys
+    window: int = 0  # in attention by itself, a query sees only so many keys before its own
+    sinks: bool = False  # each head has a learned logit with no value. PyTorch does without.
     qk_norm: bool = False  # RMSNorm on each head's queries and keys, after RoPE
     dropout: float = 0.0  # of attention's weights, and of each sublayer's output
     padded: bool = False  # sequences are half to full length, and attention is not causal
-    packed: bool = False  # documents lie end to end with no RoPE, and their total keeps changing
+    packed: bool = False  # documents lie end to end with no RoPE. In a layer their total varies.
     accumulates: bool = False  # a step's passes share their weights and sum their gradients
     passes: int = 1  # forward and backward, in one step
     layers: int = 1
@@ -71,35 +81,45 @@ class Workload:
     def angles(self) -> Tensor:
         return te.RotaryPositionEmbedding(self.hidden // self.heads)(self.length)
 
-    def padding(self) -> dict[str, Tensor]:
-        """The keyword argument that marks any padding, which is on the right."""
+    def head_sizes(self) -> tuple[int, int]:
+        """That of the queries and keys, and that of the values."""
+        size = self.head_size or self.hidden // self.heads
+        return size, self.value_size or size
+
+    def masking(self) -> dict[str, Any]:
+        """The keyword arguments that mark a full batch's documents, or its padding on the right."""
+        if self.packed:
+            return self.documents(self.batch * self.length, random.Random(0))
         if not self.padded:
             return {}
         lengths = torch.linspace(self.length // 2, self.length, self.batch).int().view(-1, 1, 1, 1)
         return {"attention_mask": (torch.arange(self.length) >= lengths).to(DEVICE)}
 
-    def packings(self) -> list[tuple[int, dict[str, Any]]]:
-        """256 packed batches: the tokens of each, and the keyword arguments that divide them.
+    def documents(self, tokens: int, generator: random.Random) -> dict[str, Any]:
+        """The keyword arguments that divide so many tokens into documents.
 
-        A batch is up to a quarter short of full, by a multiple of 16. A document's length is
-        log-uniform, from 1/128 to 1/2 of `length`.
+        A document's length is log-uniform, from 1/128 to 1/2 of `length`.
         """
-        generator, full, longest = random.Random(0), self.batch * self.length, self.length // 2
-        batches = []
-        for tokens in [full - generator.randrange(0, full // 4, 16) for _ in range(256)]:
-            bounds = [0]
-            while bounds[-1] < tokens:
-                bounds.append(bounds[-1] + int(longest / 2 ** generator.uniform(0, 6)))
-            offsets = torch.tensor([*bounds[:-1], tokens], dtype=torch.int32, device=DEVICE)
-            kwargs = dict(cu_seqlens_q=offsets, cu_seqlens_kv=offsets)
-            batches.append((tokens, kwargs | dict(max_seqlen_q=longest, max_seqlen_kv=longest)))
-        return batches
+        bounds, longest = [0], self.length // 2
+        while bounds[-1] < tokens:
+            bounds.append(bounds[-1] + int(longest / 64 * 64 ** generator.random()))
+        offsets = torch.tensor([*bounds[:-1], tokens], dtype=torch.int32, device=DEVICE)
+        kwargs = dict(cu_seqlens_q=offsets, cu_seqlens_kv=offsets)
+        return kwargs | dict(max_seqlen_q=longest, max_seqlen_kv=longest)
+
+    def packings(self) -> list[tuple[int, dict[str, Any]]]:
+        """The tokens and documents of 256 batches: up to a quarter short, by a multiple of 16."""
+        generator, full = random.Random(0), self.batch * self.length
+        totals = [full - generator.randrange(0, full // 4, 16) for _ in range(256)]
+        return [(tokens, self.documents(tokens, generator)) for tokens in totals]
 
     def inputs(self) -> list[Tensor]:
         shapes: list[tuple[int, ...]] = [(self.batch, self.length, self.hidden)]
         if self.kind == "attention":
-            counts = self.heads, self.kv_heads, self.kv_heads
-            shapes = [(self.batch, self.length, n, self.hidden // self.heads) for n in counts]
+            key, value = self.head_sizes()
+            tokens = (self.batch * self.length,) if self.packed else (self.batch, self.length)
+            heads = (self.heads, key), (self.kv_heads, key), (self.kv_heads, value)
+            shapes = [(*tokens, *each) for each in heads]
         elif self.kind == "experts" or self.packed:
             shapes = [(self.batch * self.length, self.hidden)]
         where: dict[str, Any] = dict(device=DEVICE, dtype=torch.bfloat16)
@@ -108,14 +128,17 @@ class Workload:
     def takes(self, variant: str) -> bool:
         """Whether this workload has such a variant."""
         base, _, mode = variant.partition("+")
+        if mode == "dpa":  # where FP8 attention has no kernel, it is emulated
+            has_kernel = bool(self.heads) and not (self.dropout or self.value_size)
+            return has_kernel and self.takes("bf16" if self.kind == "attention" else base)
         if self.kind == "transformers":  # a graph cannot hold the model's own Python
             return mode != "graph" and not (self.experts and base == "torchao")
         if base == "liger":  # it patches only the models of transformers
             return False
         if self.kind == "megatron":  # it has no twin in plain PyTorch
             return base in MEGATRON_RECIPES and mode != "compile"
-        if self.kind == "attention":  # it has no linear layer to quantize
-            return base in ("torch", "bf16")
+        if self.kind == "attention" and base not in ("torch", "bf16"):  # it has no linear layer
+            return False
         if self.packed:  # graphs and compiled code are made for one shape here
             return mode in ("", "recast")
         if self.accumulates:  # its passes differ, and the graph is captured from one
@@ -132,6 +155,8 @@ QWEN3_MOE = Workload(
     "transformers", 2, 4096, 2048, 768, 32, 4, experts=128, top_k=8, head_size=128, qk_norm=True,
     layers=2, vocabulary=6336,
 )  # fmt: skip
+#: Llama 3 8B's, without its projections.
+ATTENTION = Workload("attention", 2, 4096, 4096, heads=32, kv_heads=8)
 WORKLOADS = {
     "hf_llama_8b": LLAMA_8B,
     "hf_llama_1b": Workload(
@@ -143,8 +168,14 @@ WORKLOADS = {
     "linear_mid": Workload("linear", 2, 4096, 2048, 2048),
     "linear_small": Workload("linear", 1, 512, 1024, 1024),
     "mlp_8b": Workload("mlp", 2, 4096, 4096, 14336),
-    "attention_8b": Workload("attention", 2, 4096, 4096, heads=32, kv_heads=8),
+    "attention_4k": ATTENTION,
+    "attention_32k": dataclasses.replace(ATTENTION, batch=1, length=32768),
+    "attention_mla": dataclasses.replace(ATTENTION, kv_heads=32, head_size=192, value_size=128),
+    "attention_packed": dataclasses.replace(ATTENTION, length=8192, packed=True),
+    "attention_window": dataclasses.replace(ATTENTION, batch=1, length=16384, window=1024),
+    "attention_sinks": dataclasses.replace(ATTENTION, heads=64, window=128, sinks=True),
     "layer_8b": Workload("layer", 2, 4096, 4096, 14336, 32, 8),
+    "layer_32k": Workload("layer", 1, 32768, 4096, 14336, 32, 8),
     "layer_1b": Workload("layer", 4, 2048, 2048, 8192, 32, 8),
     "layer_gpt2": Workload("layer", 8, 1024, 768, 3072, 12, 12, llama=False),
     "layer_tiny": Workload("layer", 2, 128, 256, 1024, 4, 4, llama=False),
@@ -217,6 +248,35 @@ class TorchPackedAttention(TorchAttention):
         return torch.cat([*map(super().forward, *documents)], dim=1)[0]
 
 
+class TorchWindowAttention(nn.Module):
+    """Causal in a window: by compiled FlexAttention, or on a CPU under a whole mask."""
+
+    def __init__(self, w: Workload) -> None:
+        super().__init__()
+
+        def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query - key <= w.window)
+
+        sizes = 1, 1, w.length, w.length
+        if DEVICE == "cuda":
+            compiled = torch.compile(flex.flex_attention, dynamic=False)
+            mask = flex.create_block_mask(sees, *sizes, device=DEVICE)
+            self.attend = functools.partial(compiled, block_mask=mask)
+        else:  # there FlexAttention has no backward pass
+            whole = flex.create_mask(sees, *sizes, device=DEVICE)
+            self.attend = functools.partial(F.scaled_dot_product_attention, attn_mask=whole)
+
+    def forward(self, *qkv: Tensor) -> Tensor:
+        out = self.attend(*(t.transpose(1, 2) for t in qkv), enable_gqa=True)
+        return out.transpose(1, 2).flatten(2)
+
+
+def torch_attention(w: Workload) -> nn.Module:
+    if w.window:
+        return TorchWindowAttention(w)
+    return TorchPackedAttention() if w.packed else TorchAttention(w.dropout)
+
+
 class TorchLayer(nn.Module):
     def __init__(self, w: Workload) -> None:
         super().__init__()
@@ -226,7 +286,7 @@ class TorchLayer(nn.Module):
             self.k_norm = nn.RMSNorm(self.size, eps=1e-6)
         self.norm = (nn.RMSNorm if w.llama else nn.LayerNorm)(w.hidden, eps=1e-5)
         self.qkv = nn.Linear(w.hidden, (w.heads + 2 * w.kv_heads) * self.size, bias=not w.llama)
-        self.attention = TorchPackedAttention() if w.packed else TorchAttention(w.dropout)
+        self.attention = torch_attention(w)
         self.proj = nn.Linear(w.hidden, w.hidden, bias=not w.llama)
         self.mlp = TorchMLP(w)
         self.cos = nn.Buffer(w.angles().cos().transpose(0, 1))
@@ -265,7 +325,7 @@ def torch_model(w: Workload) -> nn.Module:
     build = {
         "linear": lambda w: nn.Linear(w.hidden, w.ffn, bias=False),
         "mlp": TorchMLP,
-        "attention": lambda w: TorchAttention(),
+        "attention": torch_attention,
         "layer": TorchLayer,
         "experts": TorchExperts,
     }
@@ -285,8 +345,12 @@ def library_model(w: Workload) -> tuple[nn.Module, dict[str, Any]]:
         splits = torch.tensor(w.splits(), device=DEVICE) if w.stacked else w.splits()
         return experts, {"m_splits": splits}
     if w.kind == "attention":
-        size = w.hidden // w.heads
-        return te.DotProductAttention(w.heads, size, w.kv_heads, qkv_format="bshd"), {}
+        attention = te.DotProductAttention(
+            w.heads, w.head_sizes(), w.kv_heads, qkv_format="thd" if w.packed else "bshd",
+            attn_mask_type="padding_causal" if w.packed else "causal",
+            window_size=(w.window or -1, 0), softmax_type="learnable" if w.sinks else "vanilla",
+        )  # fmt: skip
+        return attention, {}
     if w.llama:
         options.update(normalization="RMSNorm", activation="swiglu")
     if w.kind == "mlp":
@@ -314,7 +378,7 @@ class Trainer:
         self.precision: Callable[[], Any] = contextlib.nullcontext
         if base in RECIPES:
             self.model, self.kwargs = library_model(w)
-            self.options = dict(enabled=base != "bf16", recipe=RECIPES[base])
+            self.options = dict(enabled=base != "bf16", recipe=recipe_of(variant))
             self.precision = functools.partial(te.autocast, **self.options)
         else:
             self.model, self.kwargs = torch_model(w), {}
@@ -322,7 +386,7 @@ class Trainer:
             from torchao.float8 import convert_to_float8_training
 
             self.model = convert_to_float8_training(nn.Sequential(self.model))[0]
-        self.kwargs |= w.padding()
+        self.kwargs |= w.masking()
         self.leaves = [*self.inputs, *self.model.parameters()]
 
     def first_step(self) -> None:
@@ -401,9 +465,10 @@ def make_trainer(w: Workload, variant: str) -> Trainer:
         from transformers_trainer import TransformersTrainer
 
         trainer = TransformersTrainer(w, variant)
+    elif w.kind == "layer" and w.packed:
+        trainer = PackedTrainer(w, variant)
     else:
-        kind = PackedTrainer if w.packed else AccumulatingTrainer if w.accumulates else Trainer
-        trainer = kind(w, variant)
+        trainer = (AccumulatingTrainer if w.accumulates else Trainer)(w, variant)
     if variant.endswith("+recast"):
         te.recast_in_backward(trainer.model)
     return trainer

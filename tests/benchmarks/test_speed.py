@@ -16,10 +16,15 @@ import workloads
 from support import DEVICE, relative_error
 from workloads import Workload
 
+ATTENTION = Workload("attention", 2, 128, 64, heads=4, kv_heads=2)
 TINY = {
     "linear": Workload("linear", 2, 16, 32, 64),
     "mlp": Workload("mlp", 2, 16, 32, 64),
     "attention": Workload("attention", 2, 16, 64, heads=4, kv_heads=2),
+    "mla": dataclasses.replace(ATTENTION, kv_heads=4, head_size=24, value_size=16),
+    "documents": dataclasses.replace(ATTENTION, packed=True),
+    "window": dataclasses.replace(ATTENTION, window=5),
+    "sinks": dataclasses.replace(ATTENTION, window=5, sinks=True),
     "llama": Workload("layer", 2, 16, 64, 64, 4, 1),
     "gpt": Workload("layer", 2, 16, 64, 64, 1, 1, llama=False),
     "experts": Workload("experts", 8, 16, 32, 64, experts=4),
@@ -36,6 +41,7 @@ MEGATRON = Workload("megatron", 1, 32, 128, 128, 2, 1, passes=2, layers=2, vocab
 def main(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(speed, "WORKLOADS", TINY | {"megatron": MEGATRON})
+    monkeypatch.setattr(speed, "ROUNDS", 2)
     monkeypatch.setattr(speed, "ROUND_SECONDS", 0)
     with mock.patch.dict(os.environ):
         yield lambda *arguments: speed.main(list(arguments))
@@ -58,8 +64,11 @@ def test_the_baseline_computes_the_same_function(workload):
     copy_parameters(plain, ours)
     if workload.dropout:
         plain.eval(), ours.eval()
-    inputs, masking = workload.inputs(), workload.padding()
-    if workload.packed:
+    inputs, masking = workload.inputs(), workload.masking()
+    if workload.sinks:  # only ours has them
+        assert relative_error(ours(*inputs), plain(*inputs)) > 0.05
+        ours.softmax_offset.detach().fill_(-100)
+    if workload.packed and workload.kind == "layer":
         tokens, masking = min(workload.packings(), key=lambda each: each[0])
         inputs = [inputs[0][:tokens]]
     actual, expected = ours(*inputs, **kwargs, **masking), plain(*inputs, **masking)
@@ -98,6 +107,34 @@ def test_packed_batches_seldom_repeat_a_size():
         assert lengths.max() <= kwargs["max_seqlen_q"] == 4096
 
 
+def test_attention_takes_a_full_batch_of_documents():
+    lengths = workloads.WORKLOADS["attention_packed"].masking()["cu_seqlens_q"].diff()
+    assert lengths.sum() == 16384 and lengths[:-1].min() >= 64 and lengths.max() <= 4096
+
+
+@pytest.mark.filterwarnings("ignore:fp8_dpa has no FP8 kernel")
+def test_each_kind_of_attention_runs_and_in_fp8_where_it_has_a_kernel(main, tmp_path):
+    names = "attention", "documents", "window", "sinks", "llama", "mla", "bert", "mlp"
+    assert not main(f"--only={','.join(names)}", "--variants=bf16,delayed+dpa")
+    results = json.loads((tmp_path / "speed.json").read_text())["results"]
+    timed = [[variant for variant, row in results[name].items() if "ms" in row] for name in names]
+    assert timed == [["torch", "bf16", "delayed+dpa"]] * 5 + [["torch", "bf16"]] * 3
+
+
+def attends_in_fp8(trainer):
+    trainer.first_step()
+    (core,) = (m for m in trainer.model.modules() if isinstance(m, te.DotProductAttention))
+    return core.fp8
+
+
+@pytest.mark.filterwarnings("ignore:fp8_dpa has no FP8 kernel", "ignore:This recipe has no native")
+@pytest.mark.parametrize("variant", [each for each in workloads.VARIANTS if "+dpa" in each])
+def test_only_dpa_puts_attention_in_fp8(variant):
+    assert attends_in_fp8(workloads.make_trainer(TINY["attention"], variant))
+    assert attends_in_fp8(workloads.make_trainer(TINY["llama"], variant))
+    assert not attends_in_fp8(workloads.make_trainer(TINY["llama"], variant.removesuffix("+dpa")))
+
+
 def test_layers_off_the_plain_path_run(main, tmp_path):
     assert not main("--only=accumulate,packed,bert,qk_norm", "--variants=bf16,delayed")
     for rows in json.loads((tmp_path / "speed.json").read_text())["results"].values():
@@ -115,6 +152,7 @@ def megatron():
 
 
 @support.megatron.quiet
+@pytest.mark.filterwarnings("ignore:fp8_dpa has no FP8 kernel")
 def test_megatron_is_timed_without_a_baseline(main, megatron, capsys):
     assert not main("--only=megatron", "--variants=bf16,nvfp4,delayed+compile,delayed+graph")
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
@@ -122,6 +160,7 @@ def test_megatron_is_timed_without_a_baseline(main, megatron, capsys):
     assert [(row[1], row[3]) for row in rows] == [("bf16", "ms"), ("delayed+graph", "ms")]
 
     dense = dataclasses.replace(MEGATRON, layers=1)
+    assert attends_in_fp8(workloads.make_trainer(dense, "delayed+dpa"))
     mixture = dataclasses.replace(dense, experts=2, top_k=2, head_size=32, qk_norm=True)
     for workload, variant in [
         *((dense, v) for v in workloads.MEGATRON_RECIPES),

@@ -42,6 +42,12 @@ def test_variants_have_the_same_weights_and_batches(workload):
     assert (ours - plain).norm() < 0.02 * plain.norm() < (fp8 - plain).norm() < 0.3 * plain.norm()
 
 
+@pytest.mark.filterwarnings("ignore:fp8_dpa has no FP8 kernel")
+def test_dpa_reaches_a_converted_model():
+    usual, ours = (gradients(TINY["hf_llama_8b"], each) for each in ("current", "current+dpa"))
+    assert 0 < (ours - usual).norm() < 0.3 * usual.norm()
+
+
 def test_variants_have_the_same_experts():
     sizes = dict(SIZES, experts=2, top_k=2, head_size=32)
     workload = dataclasses.replace(workloads.WORKLOADS["hf_qwen3_moe"], **sizes)
