@@ -10,7 +10,15 @@ import torch.distributed as dist
 import transformer_engine.pytorch as te
 from support import DEVICE, relative_error
 from support.experts import no_host_sync
-from support.families import MIXTURES, assert_always_replays, assert_close, batch, plain, results
+from support.families import (
+    MIXTURES,
+    SLOW_IMPORTS,
+    assert_always_replays,
+    assert_close,
+    batch,
+    plain,
+    results,
+)
 from support.modules import ERROR, emulation_is_expected, under
 from support.ranks import run_ranks
 from support.reference import randn
@@ -262,14 +270,15 @@ def _sharded():
         fully_shard(each)
     found, expected = (results(each, batch("qwen3_moe")) for each in (model, whole))
     found = {n: t.full_tensor() if hasattr(t, "full_tensor") else t for n, t in found.items()}
-    assert dist.get_world_size() == 2 and model.get_submodule(NAMES[0]).fp8
+    assert dist.get_world_size() > 1 and model.get_submodule(NAMES[0]).fp8
     assert_close(found, expected, 1e-5)
     for case in some([("gpt_oss", "block"), ("qwen3_moe", "delayed"), ("qwen3_moe", "current")], 0):
         assert_converted_gathers_fp8(*case)
 
 
-def test_fsdp2():
-    run_ranks(2, _sharded)
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_fsdp2(ranks):
+    run_ranks(ranks, _sharded, imports=SLOW_IMPORTS)
 
 
 def test_a_config_may_give_each_layer_its_top_k():

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import transformer_engine.pytorch as te
 from support import DEVICE, relative_error
 from support.families import (
+    SLOW_IMPORTS,
     assert_close,
     assert_one_chain,
     batch,
@@ -286,4 +287,4 @@ def _data_parallel():
 
 
 def test_ddp_and_fsdp2():
-    run_ranks(2, _data_parallel)
+    run_ranks(2, _data_parallel, imports=SLOW_IMPORTS)

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import transformer_engine.pytorch as te
 from support import DEVICE, families, relative_error
 from support.allocations import Allocations
-from support.families import assert_close, batch, results
+from support.families import SLOW_IMPORTS, assert_close, batch, results
 from support.ranks import run_ranks
 from transformer_engine.common.recipe import Float8CurrentScaling
 from transformer_engine.pytorch.convert.deferred_logits import DeferredLogits
@@ -311,4 +311,4 @@ def _data_parallel():
 
 
 def test_ddp_and_fsdp2():
-    assert run_ranks(2, _data_parallel) == [True, True]
+    assert run_ranks(2, _data_parallel, imports=SLOW_IMPORTS) == [True, True]

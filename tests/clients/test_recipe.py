@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 import transformer_engine.pytorch as te
 from support import DEVICE, families, relative_error, simulate
+from support.families import SLOW_IMPORTS
 from support.modules import emulation_is_expected, under
 from support.ranks import run_ranks
 from support.steps import RECIPES, assert_same, state_of
@@ -429,4 +430,4 @@ def _data_parallel():
 
 
 def test_ddp_and_fsdp_ranks_share_their_scales():
-    assert_same(*run_ranks(2, _data_parallel))
+    assert_same(*run_ranks(2, _data_parallel, imports=SLOW_IMPORTS))

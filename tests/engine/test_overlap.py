@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import transformer_engine.pytorch as te
 from support import relative_error
-from support.ranks import run_ranks
+from support.ranks import Traffic, run_ranks
 from support.reference import randomized
 from support.steps import RECIPES
 from transformer_engine.common import recipe
@@ -87,8 +87,33 @@ def _order():
         assert events == expected
 
 
-def test_each_send_overlaps_a_gemm():
-    run_ranks(4, _order)
+def _bytes_of_both_passes():
+    """A ring moves what its collective would, less this rank's own part. Only sums are not FP8."""
+    size, rows = dist.get_world_size(), 16
+    x, y = rows * 160, rows * 48  # the elements of a rank's share
+    gathers, scatters, sends = ("gather", torch.uint8), ("scatter", torch.float32), size - 1
+    for mode, overlaps, expected in (
+        ("column", False, {gathers: 2 * size * x, scatters: 4 * x}),
+        ("column", True, {gathers: size * x, scatters: 4 * x, ("send", torch.uint8): sends * x}),
+        ("row", False, {gathers: size * y, scatters: 4 * y}),
+        ("row", True, {gathers: size * y, ("send", torch.float32): sends * 4 * y}),
+    ):
+        layer = _linear(mode, overlaps)
+        for _ in range(2):  # in the first step, ranks also check that they have the same modules
+            with Traffic() as traffic:
+                _step(layer, _input(layer, rows // 2), recipe.DelayedScaling())
+        del traffic.bytes["reduce", torch.float32]  # the amaxes
+        assert traffic.bytes == expected, (mode, overlaps, traffic.bytes)
+
+
+def _traffic():
+    _order()
+    _bytes_of_both_passes()
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_each_send_overlaps_a_gemm_and_adds_no_bytes(ranks):
+    run_ranks(ranks, _traffic)
 
 
 def _layers():

@@ -145,6 +145,9 @@ def _every_module(name):
 def _every_recipe():
     for name in RECIPES:
         _every_module(name)
+        pair = _pair(_mlp, True, set_parallel_mode=True, ub_overlap_ag=True, ub_overlap_rs=True)
+        errors = _errors(*pair, (20, 3, 32), 32, (0, 0), name)
+        assert max(errors.values()) < RECIPES[name][1], (name, errors)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -62,7 +62,9 @@ def _gradients(kinds):
     size = dist.get_world_size()
     for kind in kinds:
         for recipe in (None, *RECIPES) if kind in ("layer", "grouped") else (None, "delayed"):
-            models = DistributedDataParallel(_model(kind)), _sharded(_model(kind))
+            models = [DistributedDataParallel(_model(kind)), _sharded(_model(kind))]
+            if kind == "layer" and recipe in ("delayed", "current", "block"):
+                models.append(te.enable_fp8_all_gather(_sharded(_model(kind))))
             one = _model(kind)
             for seed in range(1 + (recipe == "delayed")):
                 actual = [_backward(model, recipe, seed) for model in models]
@@ -71,8 +73,9 @@ def _gradients(kinds):
             errors = [relative_error(each, expected) for each in actual]
             assert max(errors) < limit, (kind, recipe, errors)
             if recipe == "delayed":
-                assert relative_error(*actual) < 1e-5, kind
-                assert_same(*map(_scales, models))
+                for model, gradients in zip(models[1:], actual[1:]):
+                    assert relative_error(actual[0], gradients) < 1e-5, kind
+                    assert_same(_scales(models[0]), _scales(model))
 
 
 @pytest.mark.parametrize(("ranks", "kinds"), [(2, [*MODULES, "converted"]), (4, ["layer"])])

@@ -96,7 +96,7 @@ def _halves(ours, theirs):
 
 def _training():
     size = dist.get_world_size()
-    for recipe in some(FP8, 0, 1) if size == 2 else some(FP8, 2):
+    for recipe in FP8:
         for reshards in some((True, False), recipe == "current"):
             train = functools.partial(_train, recipe=recipe)
             ours, theirs = _compare(_uneven, train, reshard_after_forward=reshards)
@@ -371,8 +371,7 @@ def _on_two():
 def _on_four():
     _training()
     _hybrid()
-    if TRIES_ALL:
-        _experts()
+    _experts()
     _left_alone()
 
 

@@ -55,7 +55,7 @@ def _training():
     size, policy = dist.get_world_size(), torch.distributed.fsdp.MixedPrecisionPolicy
     padded = [-(-rows // size) * size * cols for rows, cols in SHAPES]
     cases = ("delayed", True), ("current", False), ("block", True)
-    for recipe, reshards in some(cases, 1) if size == 2 else some(cases, 2):
+    for recipe, reshards in cases:
         options = dict(reshard_after_forward=reshards, mp_policy=policy(None, torch.float32))
         model, one = sharded(_model(recipe), **options), _model(recipe)
         own = sum(p._local_tensor.numel() for p in model.parameters())

@@ -48,6 +48,11 @@ MIXTURES = {
     ),
 }  # fmt: skip
 DECODERS = [name for name in CONFIGS if name not in ("bert", "vit")]
+#: What transformers imports for its first model, for `run_ranks`.
+SLOW_IMPORTS = [
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.auto.modeling_auto",
+]
 
 
 def plain(family="llama", dtype=torch.float32, attention=None, **changes):
