@@ -10,8 +10,18 @@ import torch.nn.functional as F
 
 import transformer_engine.pytorch as te
 from support import DEVICE, relative_error
-from support.megatron import is_at_least, megatron, quiet
-from support.ranks import run_ranks
+from support.megatron import (
+    HIDDEN,
+    LAYER_WEIGHTS,
+    fuse_wgrads,
+    is_at_least,
+    megatron,
+    quiet,
+    run_on_ranks,
+    with_fsdp,
+    with_graphs,
+)
+from support.ranks import Traffic
 
 pytestmark = quiet
 SWIGLU = dict(gated_linear_unit=True, activation_func=F.silu)
@@ -31,20 +41,6 @@ def newest(example):
     if not is_at_least(0, 21):
         pytest.skip("older releases of Megatron lack it")
     return example
-
-
-def _fuse_wgrads(model):
-    """The config's gradient_accumulation_fusion would reach the output layer, which needs Apex."""
-    for layer in model.modules():
-        if hasattr(layer, "fuse_wgrad_accumulation"):
-            layer.fuse_wgrad_accumulation = True
-
-
-def _graphed(*scope):
-    # Megatron warms its layers up ten times in all, less these.
-    return dict(
-        cuda_graph_impl="transformer_engine", cuda_graph_scope=[*scope], cuda_graph_warmup_steps=10
-    )
 
 
 @pytest.mark.parametrize("experts", [None, 4])
@@ -142,9 +138,9 @@ def test_options_leave_the_loss_and_gradients_as_they_are(example, recipe, exper
 )
 def test_its_cuda_graphs_train_as_eager_layers_do(example, recipe, experts, scope):
     eager = example.Trainer(recipe, experts, microbatches=2, **SMALL)
-    graphed = example.Trainer(recipe, experts, microbatches=2, **SMALL, **_graphed(*scope))
+    graphed = example.Trainer(recipe, experts, microbatches=2, **SMALL, **with_graphs(*scope))
     for trainer in (eager, graphed):
-        _fuse_wgrads(trainer.model)
+        fuse_wgrads(trainer.model)
         trainer.step(0)
     graphs, calls = graphed.capture(), []
     attention = graphed.model.module.module.decoder.layers[0].self_attention
@@ -237,30 +233,13 @@ def _losses_from(example, folder, layout):
     # Megatron shares out experts' delayed scales in an order that survives only the same layout.
     recipe = "tensorwise" if layout == "expert" else "delayed"
     graphs = example.parallel_state.get_pipeline_model_parallel_world_size() > 1
-    settings = _graphed("attn") if graphs else {}
+    settings = with_graphs("attn") if graphs else {}
     trainer = example.Trainer(recipe, 4, microbatches=1 + (layout == "pipeline"), **settings)
     trainer.load_model(folder)
     losses = [trainer.step(3)]
     if graphs:
         trainer.capture()
     return [*losses, trainer.step(4), trainer.step(5)]
-
-
-def _with_fsdp(example):
-    from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
-
-    class Trainer(example.Trainer):
-        def wrap(self, model, distributed):
-            _fuse_wgrads(model)
-            sharding = example.DistributedDataParallelConfig(
-                use_megatron_fsdp=True,
-                data_parallel_sharding_strategy="optim_grads_params",
-                use_distributed_optimizer=True,
-                fp8_param_gather=True,
-            )
-            return FullyShardedDataParallel(model.config, sharding, model)
-
-    return Trainer
 
 
 def _sharded_parameters(example):
@@ -271,9 +250,15 @@ def _sharded_parameters(example):
         is_quantized = any(isinstance(p, te.QuantizedTensor) for p in trainer.model.parameters())
         assert kind is not plain or is_quantized == ("distributed" in settings)
         trainer.model.ddp_config.fp4_param_gather = "fp4_param" in settings
-        return [trainer.step(step) for step in range(3)]
+        losses = [trainer.step(step) for step in range(2)]
+        with Traffic() as traffic:
+            losses.append(trainer.step(2))
+        if recipe in ("delayed", "tensorwise", "blockwise") and dist.get_world_size() > 1:
+            gathers = 0 if "distributed" not in settings else 1 if kind is plain else 2
+            assert traffic.bytes["gather", torch.uint8] == gathers * LAYER_WEIGHTS, recipe
+        return losses
 
-    plain, fsdp = example.Trainer, [_with_fsdp(example)] if find_spec("einops") else []
+    plain, fsdp = example.Trainer, [with_fsdp(example)] if find_spec("einops") else []
     kinds = dict(delayed=[plain], tensorwise=[plain, *fsdp], blockwise=[plain], mxfp8=fsdp)
     for recipe in filter(kinds.get, kinds):
         expected = pytest.approx(losses(plain, recipe), rel=0.02 if recipe == "delayed" else 2e-3)
@@ -299,12 +284,16 @@ def _overlapped_collectives(example):
         with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as sends:
             expected = [plain.step(step) for step in range(2)]
             assert not sends.called
-            assert [ring.step(step) for step in range(2)] == pytest.approx(expected, rel=1e-4)
+            with Traffic() as traffic:
+                assert [ring.step(step) for step in range(2)] == pytest.approx(expected, rel=1e-4)
         assert sends.call_count == 2 * linears
+        # Half the sends are inputs, in the recipe's precision, and half are sums, in BF16.
+        sent = sum(size for (kind, _), size in traffic.bytes.items() if kind == "send")
+        assert sent == linears * HIDDEN // 2 * ((1 if recipe == "delayed" else 2) + 2)
 
 
 def _losses_in_each_layout(folder):
-    with megatron() as example:  # here, as each new rank takes seconds to import Megatron
+    with megatron() as example:
         _sharded_parameters(example)
     losses = {}
     for name, sizes in LAYOUTS.items():
@@ -322,7 +311,7 @@ def test_two_ranks_carry_on_from_one_in_each_layout(example, tmp_path):
     for step in range(3):
         trainer.step(step)
     trainer.save(str(tmp_path))
-    actual = run_ranks(2, _losses_in_each_layout, str(tmp_path), timeout=240)[0]
+    actual = run_on_ranks(2, _losses_in_each_layout, str(tmp_path))[0]
     for name in LAYOUTS:
         expected = _losses_from(example, str(tmp_path), name)
         assert actual[name] == pytest.approx(expected, rel=0.01), name

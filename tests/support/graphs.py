@@ -1,10 +1,12 @@
 """Stand-ins for CUDA graphs and streams, so that the code around them runs on a CPU."""
 
 import contextlib
+from unittest import mock
 
 import torch
+from torch.distributed import Work
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from transformer_engine.engine.runtime import offload
 
@@ -20,6 +22,18 @@ def _tensors(tree):
 def _frozen(tree):
     with torch._C._AutoDispatchBelowAutograd():
         return pytree.tree_map_only(torch.Tensor, torch.ops.aten.alias.default, tree)
+
+
+def _wait_unrecorded(*args, original=Work.wait, **kwargs):
+    """Gloo's wait may copy the result from a buffer that serves only that one call."""
+    with _disable_current_modes():
+        return original(*args, **kwargs)
+
+
+def _finish(collectives):
+    """A wait is no operator, so the tape lacks it. Sends and receives start together."""
+    while collectives:
+        Work.unbox(collectives.pop(0)).wait()
 
 
 class TapeGraph(TorchDispatchMode):
@@ -52,10 +66,16 @@ class TapeGraph(TorchDispatchMode):
 
     def replay(self):
         with torch.no_grad(), torch._C._DisableAutocast():
+            pending = []
             for func, (args, kwargs), results in self.tape:
+                if func.namespace == "c10d":  # it writes in place, once it has been waited for
+                    pending.append(pytree.tree_leaves(func(*args, **kwargs))[-1])
+                    continue
+                _finish(pending)
                 for old, new in zip(results, _tensors(func(*args, **kwargs))):
                     if old.data_ptr() != new.data_ptr():
                         _bytes(old).copy_(_bytes(new))
+            _finish(pending)
 
 
 class TapeRecorder:
@@ -71,7 +91,7 @@ class TapeRecorder:
     def record(self, work):
         graph = TapeGraph()
         try:
-            with graph:
+            with graph, mock.patch.object(Work, "wait", _wait_unrecorded):
                 return graph, work()
         finally:
             graph.undo()

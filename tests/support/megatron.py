@@ -1,6 +1,7 @@
 """Unmodified Megatron-Core on any device, with the names of examples/megatron_gpt.py."""
 
 import contextlib
+import functools
 import importlib
 import os
 from unittest import mock
@@ -12,12 +13,18 @@ import torch.distributed as dist
 from support import DEVICE
 from support.cpu_for_cuda import cpu_for_cuda
 from support.graphs import TapeRecorder
+from support.ranks import run_ranks
 from transformer_engine.pytorch import graph
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 quiet = pytest.mark.filterwarnings(
     "ignore:::megatron", "ignore:::torch.distributed", "ignore:.*(Apex|fork|absl|global process)"
 )
+
+#: The example's elements: in a microbatch's hidden states, and in a layer's weights.
+HIDDEN, ATTENTION, MLP = 64 * 2 * 128, 4 * 128 * 128, 2 * 128 * 256
+LAYER_WEIGHTS = ATTENTION + MLP
+run_on_ranks = functools.partial(run_ranks, timeout=240, imports=["megatron_gpt"])
 
 
 def _forget_routers():
@@ -58,3 +65,36 @@ def is_at_least(*release):
     """Whether the installed Megatron is this release, or a later one."""
     version = importlib.import_module("megatron.core").__version__
     return tuple(map(int, version.split(".")[:2])) >= release
+
+
+def fuse_wgrads(model):
+    """The config's gradient_accumulation_fusion would reach the output layer, which needs Apex."""
+    for layer in model.modules():
+        if hasattr(layer, "fuse_wgrad_accumulation"):
+            layer.fuse_wgrad_accumulation = True
+
+
+def with_graphs(*scope):
+    """Settings for CUDA graphs of these parts of a layer, or of all of it."""
+    # Megatron warms its layers up ten times in all, less these.
+    return dict(
+        cuda_graph_impl="transformer_engine", cuda_graph_scope=[*scope], cuda_graph_warmup_steps=10
+    )
+
+
+def with_fsdp(example):
+    """The example's trainer, under Megatron's own FSDP."""
+    from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+
+    class Trainer(example.Trainer):
+        def wrap(self, model, distributed):
+            fuse_wgrads(model)
+            sharding = example.DistributedDataParallelConfig(
+                use_megatron_fsdp=True,
+                data_parallel_sharding_strategy="optim_grads_params",
+                use_distributed_optimizer=True,
+                fp8_param_gather=True,
+            )
+            return FullyShardedDataParallel(model.config, sharding, model)
+
+    return Trainer
