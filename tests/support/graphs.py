@@ -68,7 +68,7 @@ class TapeGraph(TorchDispatchMode):
         with torch.no_grad(), torch._C._DisableAutocast():
             pending = []
             for func, (args, kwargs), results in self.tape:
-                if func.namespace == "c10d":  # it writes in place, once it has been waited for
+                if getattr(func, "namespace", None) == "c10d":  # it writes in place
                     pending.append(pytree.tree_leaves(func(*args, **kwargs))[-1])
                     continue
                 _finish(pending)
