@@ -10,6 +10,7 @@ from support import DEVICE, simulate
 
 if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
+    gc.set_threshold(50_000)  # compiling makes many objects, and no GPU memory waits on them
 torch.set_num_threads(1)
 
 settings.register_profile(

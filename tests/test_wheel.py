@@ -46,7 +46,8 @@ def test_an_installed_wheel_trains_a_layer(tmp_path):
     modules = {path.relative_to(ROOT / "src").as_posix() for path in ROOT.glob("src/**/*.py")}
     assert packed == modules | {"transformer_engine/py.typed"}
 
-    python("-m", "pip", "install", "--no-index", "--no-deps", "--target", installed, wheel)
+    options = "--no-index", "--no-deps", "--no-compile", "--target", installed
+    python("-m", "pip", "install", *options, wheel)
     env = os.environ | {"PYTHONPATH": str(installed), "CUDA_VISIBLE_DEVICES": ""}
     losses = [*map(float, python("-c", TRAIN, installed, cwd=tmp_path, env=env).split())]
     assert losses[-1] < losses[0] / 4
