@@ -1,5 +1,6 @@
 """Casts of weights that are kept from one call without gradients to the next, as in decoding."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ class WeightCast(NamedTuple):
 class _Kept:
     """A weight's cast, and parameters over its memory whose use does not count as a write."""
 
-    def __init__(self, parts: Sequence[Tensor], scheme: Scheme, version: Any) -> None:
+    def __init__(self, parts: Sequence[Tensor], version: list[Any]) -> None:
         storage, self.version = parts[0].untyped_storage(), version
         memory = private.storage_from_address(storage.data_ptr(), storage.device, storage.nbytes())
         with torch.inference_mode(False), torch.no_grad(), private.DisableAutocast():
@@ -45,7 +46,7 @@ class _Kept:
                 for part in parts
             )
             self.stand_ins = [nn.Parameter(view, requires_grad=False) for view in views]
-            self.cast = cast.lasting(weights.joined(self.stand_ins), scheme)
+            self.cast = cast.lasting(weights.joined(self.stand_ins), version[0])
         alive.add(weakref.ref(self, alive.discard))
 
 
@@ -95,10 +96,8 @@ def _find(parts: Sequence[Any], version: list[Any], device: torch.device) -> _Ke
     notes = writes.notes_on(parts[0], _SUBJECT)
     if (kept := notes.get(None)) is None or kept.version != version:
         kept = notes[None] = None  # so that the old cast and the new never coexist
-        if _can_keep(parts, device) and writes.watch(parts[0]):
-            kept = _Kept(parts, version[0], version)
-            # Taking its address counted as a write.
-            kept = notes[None] = kept if writes.watch(parts[0]) else None
+        if _can_keep(parts, device):
+            kept = notes[None] = writes.watched(parts[0], functools.partial(_Kept, parts, version))
     return kept
 
 

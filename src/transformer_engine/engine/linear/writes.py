@@ -8,7 +8,7 @@ CUDA kernels for lists of tensors, and optimizers that remember addresses.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,13 +17,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ... import _torch_private as private
 from ...kernels.launch.trace.program import PLAIN_TENSORS
 
+T = TypeVar("T")
 #: An attribute of a storage, so that its notes never outlast it.
 _NOTES = "transformer_engine_notes"
 _replays = 0  # of any CUDA graph
 
 
 def notes_on(weight: Tensor, subject: str) -> dict[Any, Any]:
-    """Those since the last write to its storage. After adding one, `watch` the weight."""
+    """Those since the last write to its storage. A new one must come from `watched`."""
     attributes = vars(weight.untyped_storage())
     replays, notes = attributes.get(_NOTES, (None, None))
     if replays != _replays or not private.is_copy_on_write(weight):
@@ -46,7 +47,15 @@ def has_aliases(parts: Sequence[Tensor]) -> bool:
     return private.storage_use_count(storage._cdata) > len(owners) + 1
 
 
-def watch(weight: Tensor) -> bool:
+def watched(weight: Tensor, make: Callable[[], T]) -> T | None:
+    """What `make` gives, as a note on `weight`. None if a write to it would go unnoticed."""
+    if not _watch(weight):
+        return None
+    note = make()
+    return note if _watch(weight) else None  # taking its address counted as a write
+
+
+def _watch(weight: Tensor) -> bool:
     """Notice the next write to its storage. False if that cannot be done.
 
     So it is with memory that NumPy or another process shares, or that a file maps.

@@ -1,6 +1,7 @@
 """Frozen weights: cast once for all steps, or stored only in low precision."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,12 @@ def _quantized(matrix: Tensor, scheme: Scheme) -> Tensor:
     return CodedTensor.over(QuantizedData.of(matrix, spec), matrix.shape, matrix.dtype)
 
 
+def _cast(parts: Sequence[Tensor], is_transposed: bool, scheme: Scheme) -> Tensor:
+    with torch.no_grad(), torch.inference_mode(False), private.DisableAutocast():
+        whole = weights.joined([part.data for part in parts])
+        return _quantized(whole.t() if is_transposed else whole, scheme)
+
+
 def cast_once(
     parts: Sequence[Tensor], is_transposed: bool, bound: BoundRecipe | None
 ) -> Tensor | None:
@@ -47,13 +54,11 @@ def cast_once(
     place = tuple((part.storage_offset(), part.shape, part.stride(), part.dtype) for part in parts)
     version = scheme, is_transposed, [part._version for part in parts]
     if place not in casts or casts[place][0] != version:
-        if not writes.watch(first):
-            return None
         casts.pop(place, None)
-        with torch.no_grad(), torch.inference_mode(False), private.DisableAutocast():
-            whole = weights.joined([part.data for part in parts])
-            casts[place] = version, _quantized(whole.t() if is_transposed else whole, scheme)
-        writes.watch(first)  # taking its address for the cast counted as a write
+        cast = writes.watched(first, functools.partial(_cast, parts, is_transposed, scheme))
+        if cast is None:
+            return None
+        casts[place] = version, cast
     return casts[place][1]
 
 
