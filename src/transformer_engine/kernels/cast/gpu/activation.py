@@ -80,6 +80,15 @@ def gated(
 
 
 @triton.jit
+def activated(
+    a: tl.tensor, b: tl.tensor,
+    FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`gated`, or with None for the second half, `plain`."""
+    return plain(a, FUNCTION, ALPHA) if b is None else gated(a, b, FUNCTION, ALPHA, LIMIT, OFFSET)
+
+
+@triton.jit
 def gated_gradient(
     a: tl.tensor, b: tl.tensor, dy: tl.tensor,
     FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr,

@@ -123,28 +123,21 @@ def _cast(
     v = tl.load(at, mask, other=0.0).to(tl.float32)
 
     DOUBLES: tl.constexpr = GATED and KIND == "gradient"
+    second = None
     if GATED:
         second = tl.load(at + cols.to(tl.int64) * x_n, mask, other=0.0).to(tl.float32)
     if weights is not None:
         weight = tl.load(weights + m, m < m_end, other=0.0).to(tl.float32)[:, None]
     if KIND == "norm":
-        v = norm.standardized(v, other, m[:, None], rows, CENTERED)[0]
-        v *= norm.gain(gamma, n, n < cols, PLUS_ONE)
-        if beta is not None:
-            v = tl.where(mask, v + tl.load(beta + n, n < cols).to(tl.float32), 0.0)
-        elif CENTERED:
+        v = norm.normalized(v, other, gamma, beta, m[:, None], n, rows, cols, CENTERED, PLUS_ONE)
+        if CENTERED or beta is not None:
             v = tl.where(mask, v, 0.0)
-    elif KIND == "activation" and GATED:
-        v = activation.gated(v, second, FUNCTION, ALPHA, LIMIT, OFFSET)
     elif KIND == "activation":
-        v = activation.plain(v, FUNCTION, ALPHA)
+        v = activation.activated(v, second, FUNCTION, ALPHA, LIMIT, OFFSET)
     elif KIND == "gradient":
         dy = tl.load(other + m[:, None] * cols + n, mask, other=0.0).to(tl.float32)
         if dots is not None:
-            if GATED:
-                y = activation.gated(v, second, FUNCTION, ALPHA, LIMIT, OFFSET)
-            else:
-                y = activation.plain(v, FUNCTION, ALPHA)
+            y = activation.activated(v, second, FUNCTION, ALPHA, LIMIT, OFFSET)
             tl.store(dots + (start // COLS).to(tl.int64) * rows + m, tl.sum(y * dy, 1), m < m_end)
         if weights is not None:
             dy *= weight

@@ -199,18 +199,14 @@ def _microscale(
     mask = (m < rows) & (n < cols)
     at = x + m * x_m + n.to(tl.int64) * x_n
     v = tl.load(at, mask, other=0.0).to(tl.float32)
+    second = None
     if GATED:
         second = tl.load(at + half.to(tl.int64) * x_n, mask, other=0.0).to(tl.float32)
     if KIND == "norm":
-        v = norm.standardized(v, other, m, rows, CENTERED)[0]
-        v *= norm.gain(gamma, n, n < cols, PLUS_ONE)
-        if beta is not None:
-            v += tl.load(beta + n, n < cols).to(tl.float32)
+        v = norm.normalized(v, other, gamma, beta, m, n, rows, cols, CENTERED, PLUS_ONE)
         v = tl.where(mask, v, 0.0)
-    elif KIND == "activation" and GATED:
-        v = activation.gated(v, second, FUNCTION, ALPHA, LIMIT, OFFSET)
     elif KIND == "activation":
-        v = activation.plain(v, FUNCTION, ALPHA)
+        v = activation.activated(v, second, FUNCTION, ALPHA, LIMIT, OFFSET)
     elif KIND == "gradient":
         dy = tl.load(other + m * half + n, mask, other=0.0).to(tl.float32)
         if not GATED:

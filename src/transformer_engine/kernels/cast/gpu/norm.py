@@ -43,6 +43,19 @@ def standardized(
     return x * inverse, inverse
 
 
+@triton.jit
+def normalized(
+    x: tl.tensor, stats: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
+    m: tl.tensor, n: tl.tensor, rows: tl.tensor, cols: tl.tensor,
+    CENTERED: tl.constexpr, PLUS_ONE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The norm's result for the tile at rows `m` and columns `n`. Its padding may not be zero."""
+    y = standardized(x, stats, m, rows, CENTERED)[0] * gain(gamma, n, n < cols, PLUS_ONE)
+    if beta is not None:
+        y += tl.load(beta + n, n < cols).to(tl.float32)
+    return y
+
+
 @kernel
 @triton.jit
 def _norm_forward(
