@@ -145,7 +145,7 @@ def has_few_rows(like: Tensor, cols: int, spec: CastSpec, scale_ref: ScaleRef) -
 def normalized(x: Tensor, norm: norms.Norm, spec: CastSpec, scale_ref: ScaleRef) -> Encoded:
     """Write a norm's statistics, and encode its result."""
     rows, cols = x.shape
-    if not spec.col and has_few_rows(x, cols, spec, scale_ref) and cols <= norms.WIDEST:
+    if has_few_rows(x, cols, spec, scale_ref) and cols <= norms.WIDEST:
         out = per_tensor(spec, rows, cols, x)
         gpu.norm.forward(x, norm, None, out.row, scale_ref)
         return out
@@ -183,7 +183,7 @@ def cast(
         )
     if x.is_meta:
         return out
-    is_plain = scaling == "tensor" and prologue is IDENTITY and amax is None and not spec.col
+    is_plain = scaling == "tensor" and prologue is IDENTITY and amax is None
     if is_plain and has_few_rows(x, cols, spec, scale_ref) and x.stride(1) == 1:
         gpu.few_rows.encode(x, None, out.row)
         return out
