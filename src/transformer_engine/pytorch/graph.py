@@ -37,7 +37,7 @@ class _Capturing:
 def set_capture_start() -> None:
     """Say that a capture begins. Until it ends, backward passes leave their scales alone."""
     _Capturing.active = _Capturing()
-    current.updaters[1].queued = weakref.ref(_Capturing.active)  # type: ignore[arg-type]
+    current.updaters[1].queued = weakref.ref(_Capturing.active)
 
 
 def set_capture_end() -> None:

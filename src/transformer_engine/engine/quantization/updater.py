@@ -14,20 +14,6 @@ from .policy import Schedule
 from .scaling import ScaleState
 
 
-class _Callback:
-    """Lives exactly as long as the backward pass that will call it, even one that fails."""
-
-    def __init__(self, updater: "ScaleUpdater") -> None:
-        self.updater = updater
-
-    def __call__(self) -> None:
-        self.updater.queued = None
-        if (forward := self.updater.forward_updater) is not None:
-            forward.flush()
-            forward.flushed_early = True
-        self.updater.flush()
-
-
 class ScaleUpdater:
     """The states that one thread uses in one direction, in order of first use. It holds no module.
 
@@ -41,7 +27,7 @@ class ScaleUpdater:
         self.rows: dict[Any, list[Tensor]] = {}  # what each reducer sends
         self.held: set[int] = set()
         self.work: dict[frozenset[int], tuple[list[history.Batch], list[int]]] = {}
-        self.queued: weakref.ref[_Callback] | None = None
+        self.queued: weakref.ref[Any] | None = None
         #: On a backward updater, while an autocast is open: the forward one. A backward pass
         #: inside that autocast ends a step, so it flushes both.
         self.forward_updater: ScaleUpdater | None = None
@@ -83,9 +69,17 @@ class ScaleUpdater:
     def flush_after_backward(self) -> None:
         """Flush once, when the backward pass that is running ends."""
         if self.queued is None or self.queued() is None:
-            callback = _Callback(self)
+            # It lives exactly as long as the backward pass that will call it, even one that fails.
+            callback = functools.partial(self._end_backward)
             private.queue_backward_callback(callback)
             self.queued = weakref.ref(callback)
+
+    def _end_backward(self) -> None:
+        self.queued = None
+        if (forward := self.forward_updater) is not None:
+            forward.flush()
+            forward.flushed_early = True
+        self.flush()
 
     def flush(self, reduces: bool = True) -> None:
         """Unless it `reduces`, each rank goes by its own amaxes."""
