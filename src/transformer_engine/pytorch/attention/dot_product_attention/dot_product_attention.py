@@ -450,9 +450,7 @@ class DotProductAttention(ScaledModule, PretrainedInit):
             (rule, heads, tuple(inputs), self.attention_type == "self"),
             1 + rule.max_logit,
         )
-        state, place = self._module_state, None
-        if POLICIES[current.policy].attention or state.has_run_in_fp8 or state.bound is not None:
-            place = self._place(chain)  # as `_may_be_fp8`, with no call on the 16-bit path
+        place = self._place(chain) if self._may_be_fp8() else None
         first = chain.add(attention.Attention, options, qkv, [*inputs.values()], place, count)
         return (first, first + 1)[:count]
 
