@@ -67,6 +67,7 @@ BACKEND_SELECT = _C.DispatchKey.BackendSelect  # every call on plain tensors pas
 pytree = _pytree
 DisableTorchFunction = _C.DisableTorchFunction
 DisableAutocast = _C._DisableAutocast
+is_any_autocast_enabled = _C._is_any_autocast_enabled
 UntrackedViews = _C._AutoDispatchBelowADInplaceOrView
 dispatch_mode_count = _C._len_torch_dispatch_stack
 disabled_torch_function = _C._disabled_torch_function_impl

@@ -59,21 +59,22 @@ class TraceCache:
 
         It empties `varying`, so that tensors are freed early. An `obstacle` rules out replay.
         """
-        if obstacle is None:
+        if private.is_any_autocast_enabled():  # asking is much quicker than disabling
             with private.DisableAutocast():
-                for trace in self.traces:
-                    if done := trace.replay(varying, fixed):
-                        if trace is not self.traces[0]:
-                            self.traces = [trace, *(t for t in self.traces if t is not trace)]
-                        return done, trace
+                return self.run(varying, fixed, obstacle)
+        if obstacle is None:
+            for trace in self.traces:
+                if done := trace.replay(varying, fixed):
+                    if trace is not self.traces[0]:
+                        self.traces = [trace, *(t for t in self.traces if t is not trace)]
+                    return done, trace
             first = next(leaf for leaf in leaves(varying) if isinstance(leaf, Tensor))
             device, obstacle = first.device, _obstacle(first)
             del first
             if obstacle is None and self.wait <= 0:
-                with private.DisableAutocast():
-                    return self._trace(Program(device), varying, fixed)
+                return self._trace(Program(device), varying, fixed)
             self.wait -= obstacle is None
-        with private.DisableAutocast():
+        with private.DisableAutocast():  # that question leaves out some devices, such as MPS
             return self._as_it_is(*self.function(varying, fixed)), obstacle or self.reason
 
     def _layout(self, records: Any) -> Layout:
