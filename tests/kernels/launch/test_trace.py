@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import DEVICE
 from transformer_engine.kernels.launch import trace
 from transformer_engine.kernels.launch.trace.cache import MOST_TRACES, Trace, TraceCache
-from transformer_engine.kernels.launch.trace.symbols import Symbol, Symbols
+from transformer_engine.kernels.launch.trace.symbols import Numbers, Symbol, Symbols
 
 pytestmark = pytest.mark.usefixtures("triton_path")
 
@@ -90,6 +90,43 @@ def test_a_new_size_is_replayed_until_a_branch_goes_the_other_way():
     for rows, factor, is_old in [(4, 2, False), (9, 2, True), (10, 3, False), (5, 2, True)]:
         assert torch.equal(traced(ramp(rows, 4)), factor * ramp(rows, 4))
         assert traced.was_replayed == is_old
+
+
+def test_numbers_may_change_while_shapes_do_not():
+    cache = TraceCache(lambda varying, fixed: (varying[0][: fixed[0][0]] * 2, None))
+    for count in (3, 3, 5, 3):
+        (result, *_), _ = cache.run([ramp(8)], [Numbers((count,))])
+        assert torch.equal(result, 2 * ramp(count))
+    assert len(cache.traces) == 1
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda y: y.view(2, -1), lambda y: y.t(), lambda y: y[1:], lambda y: y[:1].expand(y.shape)],
+)
+def test_a_returned_view_keeps_its_place_in_what_a_kernel_wrote(view):
+    def function(x):
+        y = x.new_empty(x.shape)
+        trace.call_on_addresses(written.append, y)
+        return view(y)
+
+    def form(tensor):
+        start, size = tensor.data_ptr() - written[-1], tensor.untyped_storage().nbytes()
+        return tensor.shape, tensor.stride(), start, size
+
+    traced, written = Traced(function), []
+    for rows in (4, 4, 6):
+        assert form(traced(ramp(rows, 8))) == form(function(ramp(rows, 8)))
+    assert traced.was_replayed
+
+
+def test_a_write_to_a_result_shows_in_a_saved_view_of_its_memory():
+    cache = TraceCache(lambda varying, _: tuple((varying[0] * 2).unbind()), pools=True)
+    for _ in range(2):
+        (result, (saved,), *_), how = cache.run([ramp(2, 4)], ())
+    version = saved._version
+    result.add_(1)
+    assert isinstance(how, Trace) and saved._version > version
 
 
 def test_a_guard_follows_a_setting():

@@ -23,7 +23,11 @@ def declare(program: Program, varying: list[Any], fixed: Any) -> tuple[list[Any]
     forms = private.TensorGuards(
         *tensors, dynamic_dims_sizes=list(shapes), dynamic_dims_strides=list(strides)
     )
-    program.guards += [program.call(forms.check, *tensors), *reader.alignments]
+    # Reading shapes in Python is slow, and most calls have the very ones that were traced.
+    exact = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    as_traced = " and ".join([program.call(exact.check, *tensors), *reader.same_numbers])
+    suits = f"((as_traced := {as_traced}) or {program.call(forms.check, *tensors)})"
+    program.guards += [suits, *reader.alignments]
     if program.device.type == "cuda":
         program.guards.append(f"{program.call(private.current_device)} == {program.device.index}")
     program.reads = set()
@@ -35,13 +39,15 @@ class _Reader:
         self.program = program
         self.unpacking: list[str] = []
         self.alignments: list[str] = []
+        self.same_numbers: list[str] = []
         self.tensors: list[tuple[Tensor, list[int | None], list[int | None]]] = []
 
     def read(self, value: Any, name: str, varies: bool) -> Any:
         program, kind = self.program, type(value)
         if kind is Numbers:
             program.guards.append(f"len({name}) == {len(value)}")
-            measure = self._measure(name)
+            self.same_numbers.append(f"{name} == {program.constant(value)}")
+            measure = self._measure(name, value)
             return Numbers(program.symbols.new(f"{measure}[{i}]", n) for i, n in enumerate(value))
         if value is None or kind is bool:
             program.guards.append(f"{name} is {value}")
@@ -70,8 +76,8 @@ class _Reader:
             return all(map(self._is_constant, value))
         return isinstance(value, _CONSTANTS)
 
-    def _measure(self, expression: str) -> str:
-        self.program.measures.append(expression)
+    def _measure(self, expression: str, value: Any) -> str:
+        self.program.measures[expression] = value
         return f"m{len(self.program.measures) - 1}"
 
     def _tensor(self, tensor: Tensor, name: str, varies: bool) -> None:
@@ -89,7 +95,8 @@ class _Reader:
     def _symbolic(self, form: Form, name: str) -> Form:
         """Each size over 1 is a symbol. Strides keep their order, and follow the sizes if dense."""
         symbols = self.program.symbols
-        sizes, strides = self._measure(f"{name}.shape"), self._measure(f"{name}.stride()")
+        sizes = self._measure(f"{name}.shape", form.shape)
+        strides = self._measure(f"{name}.stride()", form.stride)
         shape: list[Any] = list(form.shape)
         for dim, size in enumerate(shape):
             if size > 1:

@@ -7,6 +7,7 @@ in variables such as `n3`. One cached function computes them all, so they cost a
 import collections
 import functools
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from .... import _torch_private as private
 from ..backend import round_up
 from .saved import LARGEST_POOLED, POOL_ALIGNMENT, Index, Layout, Pooled, flatten
-from .shapes import Form
+from .shapes import Form, is_contiguous
 from .symbols import NAME, Numbers, Symbol, Symbols, concrete, leaves, map_leaves, value_of
 
 PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
@@ -86,7 +87,7 @@ class Program:
         self.entry: list[str] = []  # unpacks the inputs, and returns None if they do not suit
         self.guards: list[str] = []
         self.late_guards: dict[Any, str] = {}  # those that the traced code asked for
-        self.measures: list[str] = []  # the arguments of the function that computes sizes
+        self.measures: dict[str, Any] = {}  # what the sizes follow from, with the traced values
         self.preamble: list[str] = []
         self.aliases: list[str] = []  # inputs' second names, which must not keep them alive
         self.lines: list[_Line] = []
@@ -149,7 +150,7 @@ class Program:
             return f"{{{items}}}"
         if kind is slice:
             return self.call(slice, *leaves(value))
-        if not isinstance(value, tuple | list):
+        if not isinstance(value, tuple | list) or (kind is not list and not value):
             return self.constant(value)
         items = "".join(f"{self.source(item, of_tensor)}, " for item in value)
         if kind is list:
@@ -216,10 +217,10 @@ class Program:
 
         return *flatten(map_leaves(placed, saved)), Numbers(numbers.values())
 
-    def _escaping(self, roots: collections.Counter[str], tensor: Tensor) -> str:
-        """A result. A view must share its version with whatever else is left of its memory."""
+    def _escaping(self, shared: set[str], tensor: Tensor) -> str:
+        """A result. A view of a `shared` root must have its version, so that writes are noticed."""
         name, form, root, anchor, _, shift, is_tracked = self.variable(tensor)
-        if is_tracked and (root in self.inputs or roots[root] > 1):
+        if is_tracked and root in shared:
             name, step = self.new_name(), self.source(shift)
             start = "None" if step == "0" else f"{anchor}.storage_offset() + {step}"
             self.reads.add(anchor)
@@ -230,6 +231,20 @@ class Program:
                 self.reads.add(name)
                 self.write(f"{name}.{attribute} = {self.source(value)}")
         return name
+
+    def _allocate_as_returned(self, tensor: Tensor, returned: set[str]) -> None:
+        """Spare a replay this view, if it is all of an allocation that only kernels touch."""
+        name, form, root, anchor, *_ = self.variable(tensor)
+        if name == root or anchor != root or root not in self.sizes:
+            return
+        rest = self.sizes[root] - math.prod(form.shape) * tensor.itemsize
+        if type(rest) is Symbol or rest or root in self._needed(returned - {name}):
+            return
+        if is_contiguous(form):
+            texts = {root: self.allocation(form, tensor.dtype), name: root}
+            for at, line in enumerate(self.lines):
+                for each in line.writes & texts.keys():
+                    self.lines[at] = line._replace(text=f"{each} = {texts[each]}")
 
     def _body(self, needed: set[str], pooled: set[str]) -> list[str]:
         """The lines that matter, freeing each tensor after its last use."""
@@ -259,10 +274,15 @@ class Program:
         layout = layout_of(records)
         escaping = {id(each): each for each in self._traced((result, tensors))}
         roots = collections.Counter(self.variable(each).root for each in escaping.values())
-        names = {key: self._escaping(roots, each) for key, each in escaping.items()}
+        # With `pools` there is no hook, so nothing can write to memory that is only saved.
+        exposed = {self.variable(each).root for each in self._traced(result)} if pools else roots
+        shared = self.inputs | {root for root in exposed if roots[root] > 1}
+        names = {key: self._escaping(shared, each) for key, each in escaping.items()}
         shown, kept = (self.source(each, lambda t: names[id(t)]) for each in (result, tensors))
         kept += " + [lasting]" * bool(lasting.offsets)
         returned = set(names.values()) | self.reads
+        for each in escaping.values():
+            self._allocate_as_returned(each, returned)
 
         needed = self._needed(returned)
         for name in self.sizes:
@@ -288,10 +308,11 @@ class Program:
         parameters = ", ".join(f"m{i}" for i in range(len(self.measures)))
         measure = self._function("sizes", parameters, self.symbols.lines(sizes))
         cached = self.constant(functools.lru_cache(maxsize=_SIZES_KEPT)(measure))
+        traced, given = self.constant(measure(*self.measures.values())), ", ".join(self.measures)
         start = [
             *self.entry,
             f"if not ({' and '.join([*self.guards, *self.late_guards.values()])}): return",
-            f"if (sizes := {cached}({', '.join(self.measures)})) is None: return",
+            f"if (sizes := {traced} if as_traced else {cached}({given})) is None: return",
             f"[{', '.join(sizes)}] = sizes",
             "varying.clear()",
             *(f"del {name}" for name in self.aliases),
