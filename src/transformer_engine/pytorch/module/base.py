@@ -200,8 +200,9 @@ class TransformerEngineBaseModule(ParameterModule, ScaledModule):
 
     def _extend_norm(self, chain: Chain, x: int) -> int:
         centered, known = self.normalization == "LayerNorm", self._parameters
-        names = ("layer_norm_weight", "layer_norm_bias")[: 1 + centered]
-        tensors = [known[name] if name in known else getattr(self, name) for name in names]
+        names, tensors = ("layer_norm_weight", "layer_norm_bias")[: 1 + centered], []
+        for name in names:
+            tensors.append(known[name] if name in known else getattr(self, name))
         if tensors[-1] is None:
             names, tensors = names[:1], tensors[:1]
         width = self._features
@@ -219,13 +220,16 @@ class TransformerEngineBaseModule(ParameterModule, ScaledModule):
         `bias` is another module's, to add in place of this one's.
         """
         known: Any = self._parameters
-        names = self._weight_names[gemm]
-        tensors = [known[n] if known.get(n) is not None else required(self, n) for n in names]
-        if self._is_transposed:
-            tensors[0] = tensors[0].t()
+        names, tensors = self._weight_names[gemm], []
+        shapes: tuple[torch.Size, ...] = ()
+        for name in names:  # loops, as each comprehension is a call before Python 3.12
+            if (weight := known.get(name)) is None:
+                weight = required(self, name)
+            weight = weight.t() if self._is_transposed else weight
+            tensors.append(weight)
+            shapes += (weight.shape,)
         if chain.values[x] is not None:
-            x = self._enter(chain, x, tensors[0].shape[-1], tensors[0])
-        shapes = tuple([tensor.shape for tensor in tensors])
+            x = self._enter(chain, x, shapes[0][-1], tensors[0])
         recasts, keep_input = self._recasts, bool(self.save_original_input)
         keep_weight = not (self._is_fsdp_managed_module or isinstance(tensors[0], CodedTensor))
         if recasts:  # `is_first_microbatch` keeps the weight's copy in any case
@@ -235,8 +239,9 @@ class TransformerEngineBaseModule(ParameterModule, ScaledModule):
         bias_names, biases = self._bias_names[gemm], [] if bias is None else [bias]
         if bias is None and (self.use_bias or bias_names[0] not in self._starts):
             # A module that was built without a bias has empty tensors there, until one is set.
-            parts = [known[name] if name in known else getattr(self, name) for name in bias_names]
-            for part in parts:
+            parts: list[Any] = []
+            for name in bias_names:
+                parts.append(part := known[name] if name in known else getattr(self, name))
                 biases = parts if part is not None and part.numel() else biases
         if adds_bias and biases:
             tensors, biases = tensors + biases, []
