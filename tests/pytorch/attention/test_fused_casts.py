@@ -2,14 +2,17 @@
 
 import collections
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import transformer_engine.pytorch as te
 from support import DEVICE, simulate
 from support.attention import leaves, offsets
+from support.compiler import run_in_compiler
 from support.modules import emulation_is_expected
 from support.steps import assert_same, state_of
 from transformer_engine.common import recipe as recipes
@@ -164,7 +167,7 @@ LAYERS = {
 }
 
 
-def train(name, recipe, lengths):
+def train(name, recipe, lengths, repeats=False):
     options, call = LAYERS[name]
     torch.manual_seed(0)
     layer = te.MultiheadAttention(
@@ -172,11 +175,12 @@ def train(name, recipe, lengths):
         **options,
     )  # fmt: skip
     angles, results = te.RotaryPositionEmbedding(64)(max(lengths)).to(DEVICE), []
+    run = functools.partial(checkpoint, layer, use_reentrant=False) if repeats else layer
     for length in lengths:
         tokens = {"sbhd": (length, 2), "bshd": (2, length), "thd": (length,)}[layer.qkv_format]
         x, dy = leaves(*[(*tokens, 64)] * 2, dtype=BF16)
         with te.autocast(recipe=recipe):
-            y = layer(x, rotary_pos_emb=angles, **{k: offsets(v) for k, v in call.items()})
+            y = run(x, rotary_pos_emb=angles, **{k: offsets(v) for k, v in call.items()})
         y.backward(dy.detach())
         results += [y, x.grad, *state_of(layer)]
     return results
@@ -202,6 +206,19 @@ def test_a_layer_trains_to_the_same_bits(name, recipe):
     assert bool(counts["heads"]) == recipe.fp8_dpa
     assert bool(counts["gradient"]) == recipe.delayed()
     assert bool(counts["output"]) == (is_hopper and recipe is DELAYED)
+
+
+def compile_a_recomputed_step():
+    with simulate.compiled_only(90) as built:
+        train("bshd", DELAYED, (20,), repeats=True)
+    assert len({each.hash for each in built if each.name == "_hopper_fp8_forward"}) == 2
+
+
+def test_a_repeated_forward_pass_casts_with_no_amax():
+    if DEVICE == "cpu":
+        run_in_compiler(compile_a_recomputed_step)
+    else:
+        assert_same(*(train("bshd", DELAYED, (20,) * 3, repeats) for repeats in (True, False)))
 
 
 def test_a_change_to_attentions_output_is_caught():

@@ -74,7 +74,7 @@ def _added(sums: tl.tensor, change: tl.tensor, part: tl.tensor) -> tl.tensor:
 def _consumer(
     ring: tl.tuple, ones: tl.tensor, work: tl.tuple, band: tl.tuple, target: tl.tuple,
     terms: tl.tuple, hidden: tl.tensor, sink: tl.tensor, amax: tl.tensor, cast: tl.tuple,
-    WHICH: tl.constexpr,
+    cast_amax: tl.tensor, WHICH: tl.constexpr,
 ) -> None:  # fmt: skip
     q_tiles, k_tiles, v_tiles, ready, loaded, consumed = ring
     first, start, steps = work
@@ -120,7 +120,7 @@ def _consumer(
     result *= gl.convert_layout(share, OUT_ROWS, assert_trivial=True)[:, None]
     is_blind = gl.convert_layout(is_blind, OUT_ROWS, assert_trivial=True)[:, None]
     result = gl.where(is_blind, gl.where(is_poisoned, float("nan"), 0.0), result)
-    fp8_tiles.store_rows(result, target, first, amax, cast)
+    fp8_tiles.store_rows(result, target, first, amax, cast, cast_amax)
 
 
 @kernel
@@ -159,7 +159,7 @@ def _hopper_fp8_forward(
     at = batch * out_b + head * out_h + q_first * out_s
     target, cast = (out + at, out_s, q_count, written), None
     if row is not None:
-        cast = row + at, row_scale, row_amax
+        cast = row + at, row_scale  # a warp's tuples cannot hold None, which `row_amax` may be
         gl.store(row_inverse, gl.div_rn(1.0, gl.load(row_scale)), gl.program_id(0) == 0)
     if sinks is not None:
         sinks += head
@@ -181,14 +181,20 @@ def _hopper_fp8_forward(
     work = first, start, steps
     gl.warp_specialize(
         [
-            (_consumer, (ring, ones, work, band, target, terms, hidden, sinks, amax, cast, 0)),
-            (_consumer, (ring, ones, work, band, target, terms, hidden, sinks, amax, cast, 1)),
-            (_consumer, (ring, ones, work, band, target, terms, hidden, sinks, amax, cast, 2)),
+            (_consumer, (
+                ring, ones, work, band, target, terms, hidden, sinks, amax, cast, row_amax, 0,
+            )),
+            (_consumer, (
+                ring, ones, work, band, target, terms, hidden, sinks, amax, cast, row_amax, 1,
+            )),
+            (_consumer, (
+                ring, ones, work, band, target, terms, hidden, sinks, amax, cast, row_amax, 2,
+            )),
             (_producer, ((q, k, v), ring, corners, steps)),
         ],
         [4, 4, 1],
         [160, 160, 24],
-    )
+    )  # fmt: skip
 
 
 def forward(

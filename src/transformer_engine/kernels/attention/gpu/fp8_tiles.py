@@ -160,30 +160,31 @@ def without_hidden(x: tl.tensor, words: tl.tuple, OTHERWISE: tl.constexpr) -> tl
 
 @gluon.jit
 def store_rows(
-    x: tl.tensor, target: tl.tuple, first: tl.tensor, amax: tl.tensor, cast: tl.tuple = None
-) -> None:
+    x: tl.tensor, target: tl.tuple, first: tl.tensor, amax: tl.tensor, cast: tl.tuple = None,
+    cast_amax: tl.tensor = None,
+) -> None:  # fmt: skip
     """Write 64 tokens' results from `first` on, and raise `amax` to their largest magnitude.
 
     `target` is the address of a sequence's first row, the rows' stride, the number of real tokens,
     and the number of rows to write: those of padding get zeros. A `cast` has them written in FP8
-    too: it is that copy's first row, and the addresses of its scale and its amax.
+    too: it is that copy's first row, and the address of its scale.
     """
     start, stride, count, written = target
     own = first + gl.arange(0, 64, gl.SliceLayout(1, x.type.layout))
     x = gl.where((own < count)[:, None], x, 0.0)
     DTYPE: tl.constexpr = start.dtype.element_ty
-    if amax is not None or cast is not None:
+    if amax is not None or cast_amax is not None:
         largest = gl.maximum(gl.max(gl.max(gl.abs(x), 1), 0), 0.0)
     if amax is not None:
         scales.record(amax, largest)
+    if cast_amax is not None:
+        scales.record(cast_amax, largest.to(DTYPE).to(gl.float32))
     WIDE: tl.constexpr = wide_layout(x.shape[1])
     rows = first + gl.arange(0, 64, gl.SliceLayout(1, WIDE))[:, None]
     at = rows * stride + gl.arange(0, x.shape[1], gl.SliceLayout(0, WIDE))[None, :]
     y = gl.convert_layout(x.to(DTYPE), WIDE)
     gl.store(start + at, y, rows < written)
     if cast is not None:
-        codes, scale, codes_amax = cast
-        if codes_amax is not None:
-            scales.record(codes_amax, largest.to(DTYPE).to(gl.float32))
+        codes, scale = cast
         scaled = scales.scaled(y.to(gl.float32), gl.load(scale))
         gl.store(codes + at, scaled.to(codes.dtype.element_ty), rows < written)
