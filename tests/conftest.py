@@ -49,6 +49,20 @@ def _no_accelerator_is_left():
 
 
 @pytest.fixture
+def environment(monkeypatch):
+    """A function that sets attention's `NVTE_` variables for this test."""
+    from transformer_engine.kernels.attention.choice import selection
+
+    def set_variables(**values):
+        for name, value in values.items():
+            monkeypatch.setenv(f"NVTE_{name}", str(value))
+        selection["backend_selection_requires_update"] = True
+
+    yield set_variables
+    selection["backend_selection_requires_update"] = True
+
+
+@pytest.fixture
 def triton_path():
     """Tensors on DEVICE take the Triton kernels: natively on a GPU, else in the interpreter."""
     if DEVICE == "cuda":

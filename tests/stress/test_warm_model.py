@@ -1,7 +1,7 @@
 """Whatever a model has been through, its next call gives what a newly built copy's does.
 
-The warm model keeps its plans and launch traces. The copy is built for each call from the present
-settings, and has none. To run this for five minutes, on a GPU:
+The warm model keeps its chains, plans and launch traces. The copy is built for each call from the
+present settings, and has none. To run this for five minutes, on a GPU:
 
     WARM_MODEL_SECONDS=300 WARM_MODEL_SEED=1 pytest -s tests/stress/test_warm_model.py -k long
 
@@ -38,6 +38,7 @@ from transformer_engine.engine.runtime import chain, plan
 from transformer_engine.kernels.attention import choice
 from transformer_engine.kernels.launch.trace.cache import Trace
 from transformer_engine.pytorch import ops
+from transformer_engine.pytorch.module import chain_cache
 
 pytestmark = [emulation_is_expected, pytest.mark.filterwarnings("ignore:window_size")]
 WIDTH = int(os.environ.get("WARM_MODEL_WIDTH", 32 if DEVICE == "cpu" else 128))
@@ -316,7 +317,7 @@ def _ask_for_repeatable_attention(repeatable):
 def run(machine, number, examples, steps):
     """There is no shrinking, as an example also depends on the traces that earlier ones left."""
     options = dict(max_examples=examples, stateful_step_count=steps, phases=[Phase.generate])
-    with mock.patch.dict(os.environ):
+    with mock.patch.dict(os.environ), mock.patch.object(chain_cache, "BUILDS_PER_TRY", 1):
         run_state_machine_as_test(
             seed(number)(machine), settings=settings(derandomize=False, **options)
         )

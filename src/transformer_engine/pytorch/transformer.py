@@ -11,6 +11,7 @@ from ..engine.stages.basic import Add
 from ..engine.stages.pointwise import AddBias, Dropout, DropPath
 from .attention.dot_product_attention import AttentionOptions
 from .attention.multi_head_attention import MultiheadAttention
+from .module.chain_cache import ChainCachingState
 from .module.chained import ChainModule, why_call
 from .module.layernorm_mlp import LayerNormMLP
 from .module.linear import Projected, from_results, project
@@ -73,6 +74,8 @@ class TransformerLayer(ChainModule):
         "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_gqa_groups", "tp_size",
         "qkv_weight_interleaved", *MultiheadAttention._NOT_KEPT,
     )  # fmt: skip
+    _state_class = ChainCachingState
+    _module_state: ChainCachingState
 
     def __init__(
         self,
@@ -255,6 +258,38 @@ class TransformerLayer(ChainModule):
             core_attention_bias, alibi_slopes, fast_zero_fill, pad_between_seqs, *for_queries,
             *(for_queries if is_decoder or cu_seqlens_kv is None else for_keys),
         )  # fmt: skip
+        cross = None
+        if is_decoder:
+            cross = AttentionOptions(
+                enc_dec_attn_mask, enc_dec_attn_mask_type, enc_dec_window_size,
+                enc_dec_bottom_right_diagonal, softcap, checkpoint_core_attention, None,
+                *options[7:15], *for_keys,
+            )  # fmt: skip
+        # A subclass may compute a setting in a property, which the cache would not see change.
+        if chain.is_compiling or is_decoder or type(self) is not TransformerLayer:
+            y = self._extend(chain, x, options, rotary_pos_emb, cross, encoder_output)
+        else:
+            settings = (
+                self_attn_mask_type, window_size, bottom_right_diagonal, softcap,
+                checkpoint_core_attention, inference_params, core_attention_bias_type,
+            )  # fmt: skip
+            given = (
+                attention_mask, rotary_pos_emb, core_attention_bias, alibi_slopes, cu_seqlens_q,
+                cu_seqlens_q_padded, cu_seqlens_kv, cu_seqlens_kv_padded,
+            )  # fmt: skip
+            y = self._module_state.extend(self, chain, settings, given, options, rotary_pos_emb)
+        return chain.finish(y)[0]
+
+    def _choices(self, chain: Chain, options: AttentionOptions, angles: Any) -> Any:
+        """What a cached chain also depends on: see `ChainCachingState`."""
+        attention: Any = self._modules["self_attention"]
+        return attention._choices(chain, options, angles)
+
+    def _extend(
+        self, chain: Chain, x: int, options: AttentionOptions, angles: Any,
+        cross: AttentionOptions | None = None, encoder_output: Tensor | None = None,
+    ) -> int:  # fmt: skip
+        """`cross` has the options of a decoder's attention to `encoder_output`."""
         modules: Any = self._modules
         mlp, rate = modules["layernorm_mlp"], self.drop_path_rate
         # With nothing to drop, the GEMMs add the biases and the residuals.
@@ -266,23 +301,18 @@ class TransformerLayer(ChainModule):
             # Here the input's two gradients are added after the first GEMM's is rounded and stored.
             chain.kept.append(residual := chain.input(chain.values[x]))
         if self.parallel_attention_mlp:
-            first = self._attention(chain, x, "self_attention", True, options, rotary_pos_emb)
+            first = self._attention(chain, x, "self_attention", True, options, angles)
             second = project(chain, x, "layernorm_mlp", mlp, LayerNormMLP, True, True)
             both = chain.add(Add, (False,), (second[0], first[0]))
             for biases in (first[1], second[1]):  # a sublayer that was called may return its own
                 if biases:
                     both = chain.add(AddBias, ("bias",), (both,), biases)
-            return chain.finish(self._residual(chain, x, (both, [], None), False, rate))[0]
+            return self._residual(chain, x, (both, [], None), False, rate)
 
-        out = self._attention(chain, x, "self_attention", fuses, options, rotary_pos_emb)
+        out = self._attention(chain, x, "self_attention", fuses, options, angles)
         x = self._residual(chain, residual, out, fuses, rate)
-        if is_decoder:
-            options = AttentionOptions(
-                enc_dec_attn_mask, enc_dec_attn_mask_type, enc_dec_window_size,
-                enc_dec_bottom_right_diagonal, softcap, checkpoint_core_attention, None,
-                *options[7:15], *for_keys,
-            )  # fmt: skip
-            out = self._attention(chain, x, "inter_attention", False, options, None, encoder_output)
+        if cross is not None:
+            out = self._attention(chain, x, "inter_attention", False, cross, None, encoder_output)
             x = self._residual(chain, x, out, False, 0.0)
         out = project(chain, x, "layernorm_mlp", mlp, LayerNormMLP, True, fuses)
         x = self._residual(chain, x, out, fuses, rate)
@@ -292,9 +322,9 @@ class TransformerLayer(ChainModule):
             if reason := why_call(
                 "layernorm", norm, RMSNorm if type(norm) is RMSNorm else LayerNorm
             ):
-                return norm(*chain.take(reason, x))
+                return chain.input(norm(*chain.take(reason, x)))
             x = norm._extend(chain, x)
-        return chain.finish(x)[0]
+        return x
 
     def _attention(
         self, chain: Chain, x: int, name: str, adds_bias: bool, options: AttentionOptions,

@@ -27,13 +27,14 @@ PACKAGE = str(Path(transformer_engine.__file__).parent)
 WIDTH, WARM_UP = 256, (64, 64, 64, 64, 80, 96)
 #: The most calls in a step whose length has come before. A new length may add `NEW_LENGTH`.
 CAPS = {
-    **dict.fromkeys(CONFIGURATIONS, 95),
-    **dict.fromkeys(("layer", "llama"), 80),
-    **dict.fromkeys(("qk_norm_first", "qk_l2_norm", "accumulate", "hook_on_attention"), 110),
+    **dict.fromkeys(CONFIGURATIONS, 65),
+    **dict.fromkeys(("accumulate", "delayed_main_grad"), 80),
+    "alibi": 95,
+    **dict.fromkeys(("quantized", "hook_on_attention"), 110),
     **dict.fromkeys(("hook_on_core", "hook_on_projection", "hook_on_mlp"), 125),
     **dict.fromkeys(("operations", "operations_dropout", "decoder", "hook_on_qk_norm"), 130),
-    **dict.fromkeys(("quantized", "checkpointed_attention"), 160),
-    **dict.fromkeys(("checkpoint", "reentrant_checkpoint"), 195),
+    **dict.fromkeys(("checkpoint", "reentrant_checkpoint"), 135),
+    "checkpointed_attention": 160,
     **dict.fromkeys(("attention", "attention_dropout", "linear", "mlp", "experts"), 50),
 }
 NEW_LENGTH = 15

@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from support import DEVICE, relative_error, simulate
 from support.attention import assert_same_function, leaves, offsets, one_sequence
 from transformer_engine.pytorch.attention import DotProductAttention
-from transformer_engine.pytorch.attention.dot_product_attention import _attention_backends
 
 BF16 = torch.bfloat16
 
@@ -39,17 +38,6 @@ class Watch(TorchDispatchMode):
         if isinstance(result, torch.Tensor):
             self.largest = max(self.largest, result.numel())
         return result
-
-
-@pytest.fixture
-def environment(monkeypatch):
-    def set_variables(**values):
-        for name, value in values.items():
-            monkeypatch.setenv(f"NVTE_{name}", str(value))
-        _attention_backends["backend_selection_requires_update"] = True
-
-    yield set_variables
-    _attention_backends["backend_selection_requires_update"] = True
 
 
 def test_plain_calls_use_a_fused_kernel_and_copy_nothing(environment):

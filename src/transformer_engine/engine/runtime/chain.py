@@ -2,7 +2,7 @@
 
 A module's `forward` opens a chain, and has itself and its children add their stages. Nothing runs
 until a real tensor is needed: at the end, or for a child that has to be called, as one with a hook
-does. The chain is built anew in each call, from the modules as they are then, so it is never stale.
+does. Each call's chain follows from the modules as they are then, so it is never stale.
 """
 
 from collections.abc import Sequence
@@ -25,6 +25,7 @@ class Chain:
     """The stages that one call has yet to run. A value in it is known by its number."""
 
     sizes: Sequence[int] | None = None  # each expert's rows, if the host has them
+    is_whole = True  # no value has been taken, so nothing has run yet
 
     def __init__(self, owner: ModuleState, x: Any, is_first_microbatch: Any = None) -> None:
         """`x` is the call's first input."""
@@ -81,6 +82,7 @@ class Chain:
 
     def take(self, reason: str | None, *values: int) -> list[Any]:
         """Run the stages so far, and return these values. `reason` says why that cannot wait."""
+        self.is_whole = False
         tensors = self.finish(*values, *self.kept, reason=reason, is_last=False)[: len(values)]
         for each in values:
             if each not in self.kept:

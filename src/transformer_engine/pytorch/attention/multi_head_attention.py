@@ -295,6 +295,13 @@ class MultiheadAttention(ChainModule):
         y, biases, _ = project(chain, context, "proj", modules["proj"], Linear, True, adds_bias)
         return y, biases, normed
 
+    def _choices(self, chain: Chain, options: AttentionOptions, angles: Any) -> tuple[int, bool]:
+        """What `_extend` decides from the values and sizes of tensors, and from the recipe."""
+        angles = angles if isinstance(angles, tuple | list) else (angles, angles)
+        rope = 0 if angles[0] is None else len(self._fused_rope(chain, angles, options))
+        core: Any = self._modules["core_attention"]
+        return rope, core._may_be_fp8()
+
     def _extend_heads(
         self, chain: Chain, y: int, options: AttentionOptions, angles: Any,
         encoder_output: Tensor | None,

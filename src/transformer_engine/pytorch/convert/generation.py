@@ -4,7 +4,6 @@ Decoding waits on the host, and reading a block's modules into stages takes a th
 Confirming that no attribute of theirs has changed is several times faster.
 """
 
-import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from ...engine.runtime.chain import Chain
-from ..module.chained import hooks_around
+from ..module.snapshot import Snapshot
 from .projections import Projection
 
 T = TypeVar("T")
@@ -27,26 +26,21 @@ class Record:
 
     def __init__(self, parts: dict[str, Any], core: Any, setting: tuple[Any, ...]) -> None:
         self.parts, self.setting = parts, setting
-        self.modules = [p.layer if isinstance(p, Projection) else p for p in parts.values()]
-        self.hooks = hooks_around([module for module in self.modules if module is not parts[""]])
+        modules = [p.layer if isinstance(p, Projection) else p for p in parts.values()]
         self.states = [p.layer._module_state for p in parts.values() if isinstance(p, Projection)]
-        self.parameters = [p for m in self.modules for p in m.parameters(recurse=False)]
-        held = (each for m in self.modules for each in (vars(m), m._parameters, m._modules))
-        self.views = [each.values() for each in (vars(core.config), *held) if each]
-        self.seen = self._look()
+        self.parameters = [p for m in modules for p in m.parameters(recurse=False)]
+        held = vars(core.config), *(m._parameters for m in modules)
+        children = [module for module in modules if module is not parts[""]]
+        self.snapshot = Snapshot(parts[""], children, [each.values() for each in held if each])
+        self.flags = self._flags()
         self.pieces: dict[str, Any] = {}
 
-    def _look(self) -> list[Any]:
-        return [
-            *itertools.chain.from_iterable(self.views), *map(type, self.modules),
-            *map(_REQUIRES_GRAD, self.parameters), *map(_INSPECTOR, self.states),
-        ]  # fmt: skip
+    def _flags(self) -> list[Any]:
+        return [*map(_REQUIRES_GRAD, self.parameters), *map(_INSPECTOR, self.states)]
 
     def holds(self, setting: tuple[Any, ...]) -> bool:
-        if setting != self.setting or any(self.hooks):
-            return False
-        now = self._look()
-        return len(now) == len(self.seen) and all(map(operator.is_, now, self.seen))
+        is_same = setting == self.setting and self._flags() == self.flags
+        return is_same and self.snapshot.holds(self.parts[""])
 
     def add(
         self,

@@ -1,6 +1,6 @@
 """The bases of the modules that run as chains: their state, parameters and input checks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -76,13 +76,6 @@ def why_call(name: str, module: Any, kind: type[nn.Module], idle_hooks: int = 0)
     ):
         return "a global module hook is registered"
     return f"{name} has a forward method of its own" if "forward" in module.__dict__ else None
-
-
-def hooks_around(modules: Sequence[nn.Module]) -> list[dict[Any, Any]]:
-    """The dicts that would hold any hook that `why_call` looks for."""
-    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    own = [getattr(module, kind) for module in modules for kind in kinds]
-    return own + [getattr(_hooks, "_global" + kind) for kind in kinds]
 
 
 class ChainModule(Configurable):
