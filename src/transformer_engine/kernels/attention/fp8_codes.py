@@ -116,6 +116,7 @@ def encode(
     if fp8_chip_of(q) and q.numel() and k.numel():
         _encode_on_gpu(heads, codes, spans, rule, scaling, amax, rotations)
     else:
+        assert not rotations
         trace.call_opaque(_encode_reference, tuple(heads), codes, spans, rule, scaling, amax)
     return codes
 

@@ -20,7 +20,7 @@ from ...launch.backend import ceil_div, next_power_of_2
 from ...launch.gpu.launcher import Count, Pointer, Scalars, Stride, kernel
 from ..terms import Rule, heads_third
 from .fp8_casts import inverse_scale
-from .tiles import clamp
+from .positions import finds_bad_offsets, is_spanned, position_of
 
 if TYPE_CHECKING:
     from ..fp8_codes import Codes, Scaling
@@ -100,53 +100,6 @@ def _store_pairs(
 
 
 @triton.jit
-def _finds_bad_offsets(
-    token: tl.tensor,
-    tokens: tl.tensor,
-    cu_seqlens: tl.tensor,
-    sequences: tl.tensor,
-    cp_size: tl.tensor,
-) -> tl.tensor:
-    """Token n checks the offsets of sequence n, so that all programs together read each once."""
-    is_bad = token < 0
-    for first in range(0, sequences, tokens):  # once, unless sequences outnumber tokens
-        at, is_sequence = cu_seqlens + first + token, first + token < sequences
-        begin, end = tl.load(at, is_sequence, 0), tl.load(at + 1, is_sequence, 0)
-        is_bad |= (begin < 0) | (end < begin) | (end > tokens * cp_size)
-        is_bad |= (cp_size > 1) & ((end - begin) % (2 * cp_size) != 0)
-    return is_bad
-
-
-@triton.jit
-def _positions(
-    step: tl.tensor,
-    sequence: tl.tensor,
-    length: tl.tensor,
-    starts: tl.tensor,
-    cu_seqlens: tl.tensor,
-    sequences: tl.tensor,
-    cp_size: tl.tensor,
-    cp_rank: tl.tensor,
-) -> tl.tensor:
-    is_covered = step < length
-    if cu_seqlens is not None:
-        span = sequences  # a binary search for the last sequence that begins by this token
-        while span > 1:
-            middle = sequence + span // 2
-            sequence = tl.where(tl.load(cu_seqlens + middle) // cp_size <= step, middle, sequence)
-            span -= span // 2
-        begin = tl.load(cu_seqlens + sequence) // cp_size
-        length = tl.load(cu_seqlens + sequence + 1) // cp_size - begin
-        step = step - begin
-        is_covered = (step >= 0) & (step < length)
-    chunk = length // 2
-    position = step + chunk * tl.where(step < chunk, cp_rank, 2 * cp_size - 2 - cp_rank)
-    if starts is not None:
-        position += tl.load(starts + sequence, is_covered, 0)
-    return tl.where(is_covered, position, 0).to(tl.int64)
-
-
-@triton.jit
 def _matrices(
     angles: tl.tensor,
     sines: tl.tensor,
@@ -169,28 +122,6 @@ def _matrices(
     if TRANSPOSE:
         upper, lower = lower, upper
     return a, upper, lower, b
-
-
-@triton.jit
-def _is_spanned(
-    spans: tl.tensor,
-    sequences: tl.tensor,
-    outer: tl.tensor,
-    inner: tl.tensor,
-    BATCH_DIM: tl.constexpr,
-) -> tl.tensor:
-    """Whether attention reads these tokens. `spans` points to a sequence's first and its count."""
-    if BATCH_DIM is None:
-        step, sequence = outer, 0 * outer
-        while sequences > 1:
-            middle = sequence + sequences // 2
-            sequence = tl.where(tl.load(spans + 5 * middle) <= step, middle, sequence)
-            sequences -= sequences // 2
-    else:
-        step = inner if BATCH_DIM == 0 else outer
-        sequence = clamp(outer if BATCH_DIM == 0 else inner, sequences - 1)
-    step -= tl.maximum(tl.load(spans + 5 * sequence), 0)
-    return (step >= 0) & (step < tl.load(spans + 5 * sequence + 1))
 
 
 @triton.jit
@@ -325,17 +256,17 @@ def _rope(
         step, sequence, length = outer, inner, outers
     else:
         step, sequence, length = inner, outer % outers, inners
-    position = _positions(step, sequence, length, starts, cu_seqlens, sequences, cp_size, cp_rank)
+    position = position_of(step, sequence, length, starts, cu_seqlens, sequences, cp_size, cp_rank)
     if cu_seqlens is not None:
-        is_bad = _finds_bad_offsets(token, outers, cu_seqlens, sequences, cp_size)
+        is_bad = finds_bad_offsets(token, outers, cu_seqlens, sequences, cp_size)
         position = tl.where(is_bad, -1, position)
     if sines is not None:
         position = (token % q_rows).to(tl.int64)
     is_query, is_key = is_token, is_token
     if spans is not None:
-        is_query &= _is_spanned(spans, spanned, outer, inner, BATCH_DIM)
+        is_query &= is_spanned(spans, spanned, outer, inner, BATCH_DIM)
         if k is not None:
-            is_key &= _is_spanned(spans + 2, spanned, outer, inner, BATCH_DIM)
+            is_key &= is_spanned(spans + 2, spanned, outer, inner, BATCH_DIM)
     outer, inner = outer.to(tl.int64), inner.to(tl.int64)
     packed += token.to(tl.int64) * (heads + 2 * groups) * DIM
 
