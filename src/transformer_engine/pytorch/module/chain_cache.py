@@ -1,8 +1,8 @@
 """The chains that a layer has built, to use again while nothing that they came from has changed.
 
-Reading a whole layer's modules into stages takes about a sixth of the host's time in a small step,
-and confirming that they are unchanged is several times faster. A cached chain holds no tensor, only
-where to find each one, so it serves any batch, and any parameters of the same shapes.
+A small layer's step waits on the host, and confirming that its modules are unchanged takes about
+half as long as reading them into stages. A cached chain holds no tensor, only where to find each
+one, so it serves any batch, and any parameters of the same shapes.
 """
 
 import itertools
